@@ -1,0 +1,167 @@
+// The Python face of the kernels; _kernels.pyi describes it. Python owns every buffer and keeps it alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace relight;
+
+namespace {
+
+template <class T, int Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Bytes = Array<const std::uint8_t>;
+using Ints = Array<const std::int32_t>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// Best first.
+std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
+  std::vector<std::pair<std::string, const Kernels*>> usable;
+#if defined(RELIGHT_HAS_AVX2)
+  // Every processor with these two also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.emplace_back("avx2", &avx2::kKernels);
+#endif
+  usable.emplace_back("portable", &portable::kKernels);
+  return usable;
+}
+
+const Kernels& kernels_named(const std::string& instruction_set) {
+  for (const auto& [name, kernels] : usable_kernels()) {
+    if (name == instruction_set) return *kernels;
+  }
+  throw std::invalid_argument("this processor can't run the instruction set " + instruction_set);
+}
+
+struct Cpu {
+  Cpu(const std::string& instruction_set, int threads) : kernels(kernels_named(instruction_set)), pool(threads) {}
+
+  const Kernels& kernels;
+  ThreadPool pool;
+};
+
+void* address(const Bytes& bytes) { return const_cast<std::uint8_t*>(bytes.data()); }
+const float* floats(const Bytes& bytes) { return static_cast<const float*>(address(bytes)); }
+
+void bind_layouts(nb::module_& module) {
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("float16", Dtype::kFloat16)
+      .value("bfloat16", Dtype::kBfloat16);
+  nb::class_<Rows>(module, "Rows").def("__init__", [](Rows* self, Array<float, 2> data, int width, bool logit_rows_only) {
+    if (data.shape(1) != std::size_t(padded(width))) throw std::invalid_argument("rows must be padded to whole vectors");
+    new (self) Rows{data.data(), width, logit_rows_only};
+  });
+  nb::class_<Matrix>(module, "Matrix").def("__init__", [](Matrix* self, Bytes data, Dtype dtype, int panels, int inputs) {
+    new (self) Matrix{address(data), dtype, panels, inputs};
+  });
+  nb::class_<KvLayer>(module, "KvLayer")
+      .def("__init__", [](KvLayer* self, Bytes data, Dtype dtype, std::size_t block_stride, int block_size, int kv_heads,
+                          int head_dim) { new (self) KvLayer{address(data), dtype, block_stride, block_size, kv_heads, head_dim}; });
+}
+
+// Appends a call of one kernel, with everything but the step bound.
+template <class Kernel, class... Arguments>
+void record(Program& program, Cpu& cpu, Kernel Kernels::* kernel, Arguments... arguments) {
+  program.append([=, &cpu](const Step& step) { (cpu.kernels.*kernel)(cpu.pool, step, arguments...); });
+}
+
+void replay(const Program& program, const Ints& token_ids, const Ints& positions, const Ints& slots,
+            const Ints& token_starts, const Ints& table_starts, const Ints& block_tables, const Ints& logit_rows,
+            const Array<std::int64_t>& progress) {
+  program.replay({int(token_ids.size()), int(token_starts.size()) - 1, int(logit_rows.size()), token_ids.data(),
+                  positions.data(), slots.data(), token_starts.data(), table_starts.data(), block_tables.data(),
+                  logit_rows.data()},
+                 progress.data());
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("embed", [](Program& self, Cpu& cpu, Matrix table, Rows out) { record(self, cpu, &Kernels::embed, table, out); })
+      .def("rms_norm",
+           [](Program& self, Cpu& cpu, Rows x, Bytes weight, float eps, Rows out) {
+             record(self, cpu, &Kernels::rms_norm, x, Rows{}, floats(weight), eps, out, Rows{});
+           })
+      .def("add_rms_norm",
+           [](Program& self, Cpu& cpu, Rows x, Rows residual, Bytes weight, float eps, Rows out, Rows sum) {
+             record(self, cpu, &Kernels::rms_norm, x, residual, floats(weight), eps, out, sum);
+           })
+      .def("linear",
+           [](Program& self, Cpu& cpu, Rows x, Matrix matrix, Bytes bias, bool gated, Rows out) {
+             record(self, cpu, &Kernels::linear, x, matrix, bias.size() ? floats(bias) : nullptr, gated, out);
+           })
+      .def("select_logit_rows",
+           [](Program& self, Cpu& cpu, Rows x, Rows out) { record(self, cpu, &Kernels::select_logit_rows, x, out); })
+      .def("rotary_angles",
+           [](Program& self, Cpu& cpu, Array<const float> frequencies, Rows out) {
+             record(self, cpu, &Kernels::rotary_angles, frequencies.data(), out);
+           })
+      .def("rotary_kv_write",
+           [](Program& self, Cpu& cpu, Rows qkv, Rows angles, KvLayer cache, Rows queries) {
+             record(self, cpu, &Kernels::rotary_kv_write, qkv, angles, cache, queries);
+           })
+      .def("attention",
+           [](Program& self, Cpu& cpu, Rows queries, KvLayer cache, float scale, Rows out) {
+             record(self, cpu, &Kernels::attention, queries, cache, scale, out);
+           })
+      .def("replay", replay, Unlocked());
+}
+
+using SamplingRow = std::tuple<int, float, int, double, float, std::uint64_t, double, double, double, Ints, Ints>;
+
+std::vector<std::int32_t> sample(Cpu& cpu, Rows logits, const std::vector<SamplingRow>& rows) {
+  std::vector<Sampling> settings;
+  for (const auto& [row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen, counts] : rows) {
+    settings.push_back({row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen.data(),
+                        counts.data(), int(seen.size())});
+  }
+  std::vector<std::int32_t> token_ids(rows.size());
+  cpu.kernels.sample(cpu.pool, logits, settings.data(), int(settings.size()), token_ids.data());
+  return token_ids;
+}
+
+using Scores = std::tuple<std::int32_t, std::vector<std::int32_t>, std::vector<float>>;
+
+std::vector<Scores> score(Cpu& cpu, Rows logits, const std::vector<std::tuple<int, int, int>>& rows) {
+  std::vector<Scores> results(rows.size());
+  std::vector<Scoring> wanted;
+  for (const auto& [row, token_id, top] : rows) {
+    auto& [rank, top_ids, logprobs] = results[wanted.size()];
+    top_ids.resize(std::min(top, logits.width));
+    logprobs.resize(top_ids.size() + 1);
+    wanted.push_back({row, token_id, int(top_ids.size()), logprobs.data(), top_ids.data(), &rank});
+  }
+  cpu.kernels.score(cpu.pool, logits, wanted.data(), int(wanted.size()));
+  return results;
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  nb::set_leak_warnings(false);  // an engine's objects live until its process exits
+  module.attr("LANES") = kLanes;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& entry : usable_kernels()) names.push_back(entry.first);
+    return names;
+  });
+  bind_layouts(module);
+  nb::class_<Cpu>(module, "Cpu")
+      .def(nb::init<const std::string&, int>())
+      .def(
+          "pack",
+          [](Cpu& cpu, const Matrix& matrix, int first_row, const Bytes& source, int rows) {
+            cpu.kernels.pack(cpu.pool, matrix, first_row, source.data(), rows);
+          },
+          Unlocked())
+      .def("sample", sample, Unlocked())
+      .def("score", score, Unlocked());
+  bind_program(module);
+}

@@ -1,0 +1,195 @@
+// Causal attention over the paged cache, the same for prefill and decode.
+//
+// The context is cut into spans at fixed absolute positions. Each span gets a softmax of its own, and the spans are
+// merged in order, so a query's result does not depend on the queries that are computed beside it.
+#pragma once
+
+#include "kv_cache.h"
+
+namespace relight::RELIGHT_ISA {
+
+// Changing this changes results in their last bits. A tile's scores for one span fill 6 KiB.
+constexpr int kSpan = 256;
+// Query rows that share one pass over a span's keys and values.
+constexpr int kRowsPerPass = 96;
+
+// Neighbouring tokens of one sequence.
+struct QueryRun {
+  int sequence, first_token, tokens;
+};
+
+// One run's attention over one KV head. Its rows are the pairs of a token and a query head that uses that KV head.
+template <class Format>
+class HeadAttention {
+ public:
+  HeadAttention(const Step& step, const KvLayer& cache, QueryRun run, int kv_head, int group, Scratch& scratch)
+      : cache_(cache),
+        blocks_(step.block_tables + step.table_starts[run.sequence]),
+        first_token_(run.first_token),
+        first_position_(step.positions[run.first_token]),
+        kv_head_(kv_head),
+        group_(group),
+        rows_(run.tokens * group),
+        dim_(cache.head_dim),
+        width_(padded(dim_)) {
+    const int room = ceil_div(rows_, kTileRows) * kTileRows;
+    scores_ = scratch.take<float>(kTileRows * (kSpan + width_) + room * (2 * width_ + 2));
+    span_sums_ = scores_ + kTileRows * kSpan;
+    queries_ = span_sums_ + kTileRows * width_;
+    sums_ = queries_ + room * width_;
+    peaks_ = sums_ + room * width_;
+    masses_ = peaks_ + room;
+  }
+
+  void run(Rows queries, float scale, Rows out) {
+    for (int row = 0; row < rows_; ++row) {
+      const float* from = head_in(queries, row);
+      float* to = queries_ + row / kTileRows * kTileRows * dim_ + row % kTileRows;
+      for (int i = 0; i < dim_; ++i) to[i * kTileRows] = from[i] * scale;
+      peaks_[row] = -kInfinity;
+      masses_[row] = 0;
+    }
+    std::memset(sums_, 0, sizeof(float) * rows_ * width_);
+
+    const int context = visible_to(rows_ - 1);
+    for (int start = 0; start < context; start += kSpan) {
+      for (int tile = 0; tile < kSpanTiles + kTilesAhead; ++tile) {
+        const int position = lesser(start + tile * kLanes, context - 1);
+        tiles_[tile] = kv_tile<Format>(cache_, blocks_[position / cache_.block_size], kv_head_, position % cache_.block_size);
+      }
+      for (int row = 0; row < rows_; row += kTileRows) {
+        with_height(lesser(kTileRows, rows_ - row), [&](auto height) { attend<height()>(row, start); });
+      }
+    }
+
+    for (int row = 0; row < rows_; ++row) {
+      float* to = head_in(out, row);
+      const float share = 1 / masses_[row];
+      for (int i = 0; i < dim_; ++i) to[i] = sums_[row * width_ + i] * share;
+    }
+  }
+
+ private:
+  using Stored = typename Format::Stored;
+  static constexpr int kVectorBytes = kLanes * sizeof(Stored);
+  static constexpr int kSpanTiles = kSpan / kLanes;
+  // Blocks lie anywhere in the pool, so the hardware can't guess the next one.
+  static constexpr int kTilesAhead = 2;
+
+  float* head_in(Rows rows, int row) const {
+    return rows.row(first_token_ + row / group_) + (kv_head_ * group_ + row % group_) * dim_;
+  }
+  int visible_to(int row) const { return first_position_ + row / group_ + 1; }
+  const Stored* values_at(int position, int dimension) const {
+    return tiles_[position / kLanes] + (dim_ + dimension + position % kLanes) * kLanes;
+  }
+
+  template <int Height>
+  void attend(int first_row, int span_start) {
+    int counts[Height];
+    for (int row = 0; row < Height; ++row) counts[row] = greater(0, lesser(kSpan, visible_to(first_row + row) - span_start));
+    if (counts[Height - 1] == 0) return;
+    // Only the first pass over a span finds it outside the cache.
+    if (first_row == 0) {
+      score<Height, 2 * kVectorBytes>(first_row, counts[Height - 1]);
+    } else {
+      score<Height, 0>(first_row, counts[Height - 1]);
+    }
+
+    float peaks[Height], masses[Height];
+    for (int row = 0; row < Height; ++row) softmax(scores_ + row * kSpan, counts[row], peaks[row], masses[row]);
+
+    // All rows together as far as the first one sees, and then each alone: a zero weight would not hide a NaN.
+    weigh_values<Height>(counts[0]);
+    for (int row = 0; row < Height; ++row) {
+      if (counts[row] == 0) continue;
+      float* span_sum = span_sums_ + row * width_;
+      for (int position = counts[0]; position < counts[row]; ++position) {
+        const Vec weight = splat(scores_[row * kSpan + position]);
+        for (int i = 0; i < width_; i += kLanes) {
+          store(span_sum + i, multiply_add(weight, Format::widen(values_at(position, i)), load(span_sum + i)));
+        }
+      }
+      merge(first_row + row, span_sum, peaks[row], masses[row]);
+    }
+  }
+
+  template <int Height, int AheadBytes>
+  __attribute__((noinline)) void score(int first_row, int count) {
+    for (int tile = 0; tile * kLanes < count; ++tile) {
+      Vec sums[Height] = {};
+      accumulate<Format, 1, kTileRows, AheadBytes>(sums, queries_ + first_row * dim_, tiles_[tile], dim_,
+                                                   tiles_[tile + kTilesAhead]);
+      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(scores_ + row * kSpan + tile * kLanes, sums[row]);
+    }
+  }
+
+  // Turns the first `count` scores into weights relative to their peak.
+  static void softmax(float* scores, int count, float& peak, float& mass) {
+    if (const int whole = count / kLanes * kLanes; whole < count) {
+      store(scores + whole, load_first(scores + whole, count - whole, -kInfinity));
+    }
+    Vec highest = splat(-kInfinity), total = {};
+    for (int i = 0; i < count; i += kLanes) highest = max(highest, load(scores + i));
+    peak = lane_max(highest);
+    const Vec offset = splat(peak);
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec weight = exp(load(scores + i) - offset);
+      store(scores + i, weight);
+      total = total + weight;
+    }
+    mass = lane_sum(total);
+  }
+
+  template <int Height>
+  __attribute__((noinline)) void weigh_values(int count) {
+    for (int i = 0; i < width_; i += kLanes) {
+      Vec sums[Height] = {};
+      for (int position = 0; position < count; position += kLanes) {
+        accumulate<Format, kSpan, 1, 0>(sums, scores_ + position, values_at(position, i),
+                                        lesser(kLanes, count - position), nullptr);
+      }
+      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(span_sums_ + row * width_ + i, sums[row]);
+    }
+  }
+
+  void merge(int row, const float* span_sum, float span_peak, float span_mass) {
+    const float peak = span_peak > peaks_[row] ? span_peak : peaks_[row];
+    const float old_share = exp(peaks_[row] - peak), new_share = exp(span_peak - peak);
+    peaks_[row] = peak;
+    masses_[row] = masses_[row] * old_share + span_mass * new_share;
+    float* sum = sums_ + row * width_;
+    for (int i = 0; i < width_; i += kLanes) {
+      store(sum + i, multiply_add(load(span_sum + i), splat(new_share), load(sum + i) * splat(old_share)));
+    }
+  }
+
+  const KvLayer& cache_;
+  const std::int32_t* blocks_;
+  const int first_token_, first_position_, kv_head_, group_, rows_, dim_, width_;
+  const Stored* tiles_[kSpanTiles + kTilesAhead];
+  float* scores_;     // [kTileRows][kSpan]
+  float* span_sums_;  // [kTileRows][width]
+  float* queries_;    // [tile][dim][kTileRows]
+  float* sums_;       // [rows][width], over the spans so far, like the next two
+  float *peaks_, *masses_;
+};
+
+inline void attention(ThreadPool& pool, const Step& step, Rows queries, const KvLayer& cache, float scale, Rows out) {
+  const int group = queries.width / cache.head_dim / cache.kv_heads, run_length = greater(1, kRowsPerPass / group);
+  QueryRun* runs = pool.shared_scratch().take<QueryRun>(step.tokens);
+  int count = 0;
+  for (int sequence = 0; sequence < step.sequences; ++sequence) {
+    const int end = step.token_starts[sequence + 1];
+    for (int token = step.token_starts[sequence]; token < end; token += run_length) {
+      runs[count++] = {sequence, token, lesser(run_length, end - token)};
+    }
+  }
+  with_format(cache.dtype, [&]<class Format>(Format) {
+    pool.for_each(count * cache.kv_heads, [&](int task, Scratch& scratch) {
+      HeadAttention<Format>(step, cache, runs[task % count], task / count, group, scratch).run(queries, scale, out);
+    });
+  });
+}
+
+}  // namespace relight::RELIGHT_ISA

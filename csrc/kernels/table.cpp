@@ -1,0 +1,21 @@
+// Compiled once for each instruction set, into the namespace that RELIGHT_ISA names.
+#include "attention.h"
+#include "linear.h"
+#include "sampling.h"
+
+namespace relight::RELIGHT_ISA {
+
+const Kernels kKernels = {
+    .pack = pack,
+    .embed = embed,
+    .rms_norm = rms_norm,
+    .linear = linear,
+    .select_logit_rows = select_logit_rows,
+    .rotary_angles = rotary_angles,
+    .rotary_kv_write = rotary_kv_write,
+    .attention = attention,
+    .sample = sample,
+    .score = score,
+};
+
+}  // namespace relight::RELIGHT_ISA

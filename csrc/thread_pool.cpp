@@ -1,0 +1,116 @@
+#include "thread_pool.h"
+
+#include <chrono>
+#include <new>
+
+namespace relight {
+namespace {
+
+// Longer than the gap between two kernels of a step, and shorter than the gap between steps, when the front
+// process needs a core.
+constexpr std::chrono::microseconds kSpinTime{100};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Takes a run's first task, or its last when stealing. Returns -1 if none is left.
+int claim(std::atomic<std::uint64_t>& unclaimed, bool steal) {
+  std::uint64_t range = unclaimed.load();
+  for (;;) {
+    const auto first = static_cast<std::uint32_t>(range), end = static_cast<std::uint32_t>(range >> 32);
+    if (first >= end) return -1;
+    if (unclaimed.compare_exchange_weak(range, steal ? range - (std::uint64_t{1} << 32) : range + 1)) {
+      return static_cast<int>(steal ? end - 1 : first);
+    }
+  }
+}
+
+}  // namespace
+
+Scratch::~Scratch() { operator delete(data_, std::align_val_t{kCacheLine}); }
+
+void* Scratch::reserve(std::size_t bytes) {
+  if (bytes > size_) {
+    void* larger = operator new(bytes, std::align_val_t{kCacheLine});
+    operator delete(data_, std::align_val_t{kCacheLine});
+    data_ = larger;
+    size_ = bytes;
+  }
+  return data_;
+}
+
+template <class Ready>
+void ThreadPool::Gate::wait(const Ready& ready) {
+  if (ready()) return;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < 32; ++spin) {
+      if (ready()) return;
+      relax();
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  changed_.wait(lock, ready);
+  --sleepers_;
+}
+
+void ThreadPool::Gate::wake() {
+  if (sleepers_.load() == 0) return;
+  { std::lock_guard lock(mutex_); }  // a sleeper is now either waiting or yet to check its condition
+  changed_.notify_all();
+}
+
+ThreadPool::ThreadPool(int threads) : threads_(threads), lanes_(new Lane[threads]) {
+  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  ++jobs_posted_;
+  posted_.wake();
+  for (auto& worker : workers_) worker.join();
+}
+
+void ThreadPool::run(int tasks, const void* closure, Call call) {
+  if (tasks <= 1 || threads_ == 1) {
+    for (int task = 0; task < tasks; ++task) call(closure, task, lanes_[0].scratch);
+    return;
+  }
+  closure_ = closure;
+  call_ = call;
+  unfinished_ = tasks;
+  const auto boundary = [&](int thread) { return (std::uint64_t(tasks) * thread + threads_ - 1) / threads_; };
+  for (int thread = 0; thread < threads_; ++thread) {
+    lanes_[thread].unclaimed.store(boundary(thread) | boundary(thread + 1) << 32, std::memory_order_release);
+  }
+  ++jobs_posted_;
+  posted_.wake();
+  drain(0);
+  finished_.wait([&] { return unfinished_.load() == 0; });
+}
+
+void ThreadPool::work(int thread) {
+  for (std::uint64_t seen = 0;;) {
+    posted_.wait([&] { return jobs_posted_.load() != seen; });
+    seen = jobs_posted_.load();
+    if (stopping_) return;
+    drain(thread);
+  }
+}
+
+void ThreadPool::drain(int thread) {
+  int done = 0;
+  for (int offset = 0; offset < threads_; ++offset) {
+    auto& unclaimed = lanes_[(thread + offset) % threads_].unclaimed;
+    for (int task; (task = claim(unclaimed, offset != 0)) >= 0; ++done) call_(closure_, task, lanes_[thread].scratch);
+  }
+  if (done > 0 && unfinished_.fetch_sub(done) == done) finished_.wake();
+}
+
+}  // namespace relight

@@ -1,0 +1,96 @@
+// The threads that kernels run on, and their scratch memory.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace relight {
+
+constexpr std::size_t kCacheLine = 64;
+
+// A cache-line-aligned buffer that grows on demand. Growing discards its contents.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  template <class T>
+  T* take(std::size_t count) {
+    return static_cast<T*>(reserve(count * sizeof(T)));
+  }
+
+ private:
+  void* reserve(std::size_t bytes);
+
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+// Runs the tasks of one job at a time, on the calling thread and its workers.
+//
+// Each thread starts on a run of neighbouring tasks, so a kernel can prefetch for its next task, and then steals from
+// the far end of other runs. A job ends when its tasks do: a worker that the system has put aside delays nobody
+// unless it holds one.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  // Calls body(task, scratch) for each task in [0, tasks); the scratch belongs to the thread that runs the task.
+  template <class Body>
+  void for_each(int tasks, const Body& body) {
+    run(tasks, &body, [](const void* closure, int task, Scratch& scratch) {
+      (*static_cast<const Body*>(closure))(task, scratch);
+    });
+  }
+
+  // For what one job of a kernel hands to the next.
+  Scratch& shared_scratch() { return shared_scratch_; }
+
+ private:
+  using Call = void (*)(const void*, int, Scratch&);
+
+  struct alignas(kCacheLine) Lane {
+    std::atomic<std::uint64_t> unclaimed{0};  // first task in the low half, one past the last in the high half
+    Scratch scratch;
+  };
+
+  // Lets threads wait for a condition on atomics: they spin briefly, and then sleep.
+  class alignas(kCacheLine) Gate {
+   public:
+    template <class Ready>
+    void wait(const Ready& ready);
+    void wake();
+
+   private:
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable changed_;
+  };
+
+  void run(int tasks, const void* closure, Call call);
+  void work(int thread);
+  void drain(int thread);
+
+  const int threads_;
+  std::unique_ptr<Lane[]> lanes_;
+  std::vector<std::thread> workers_;
+  Scratch shared_scratch_;
+  // Read only by a thread that holds a task, and so never while the next job is being posted.
+  const void* closure_ = nullptr;
+  Call call_ = nullptr;
+  alignas(kCacheLine) std::atomic<std::uint64_t> jobs_posted_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(kCacheLine) std::atomic<int> unfinished_{0};
+  Gate posted_, finished_;
+};
+
+}  // namespace relight

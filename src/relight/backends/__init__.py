@@ -1,0 +1,1 @@
+"""Back ends: each owns its weight and KV layouts, and runs a model through `Ops`."""

@@ -1,0 +1,1 @@
+"""Our own CPU kernels (csrc/). A forward pass is recorded once and replayed in one call."""

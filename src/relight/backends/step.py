@@ -1,0 +1,35 @@
+"""The step descriptor: one batch, as the flat arrays that kernels read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+BASE_MODEL = -1  # in place of an adapter's index
+
+
+def sample_reference(index: int) -> int:
+    """An input id that stands for the previous step's sample number `index`, which may not have been read yet."""
+    return -1 - index
+
+
+@dataclass(slots=True)
+class Step:
+    """A sequence's tokens are adjacent, and their positions consecutive."""
+
+    token_ids: Ints  # or sample references
+    positions: Ints
+    slots: Ints  # block * block_size + offset, where each token's key and value go
+    adapters: Ints
+    token_starts: Ints  # each sequence's first token, and then the token count
+    table_starts: Ints  # likewise, into block_tables
+    block_tables: Ints
+    logit_rows: Ints  # the tokens whose logits are wanted, rising
+
+    def resolved_token_ids(self, previous_samples: list[int]) -> Ints:
+        if self.token_ids.min() >= 0:
+            return self.token_ids
+        # A failed sample is negative too. Its sequence ends at the next commit, and any token will do until then.
+        ids = self.token_ids.tolist()
+        return np.array([token if token >= 0 else max(previous_samples[-1 - token], 0) for token in ids], np.int32)

@@ -1,0 +1,1 @@
+"""Typed settings, declared once and shared by the front and the engine."""

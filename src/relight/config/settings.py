@@ -1,0 +1,101 @@
+"""Every setting, with its type, default and help. The command line and `LLM(...)` derive from these."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from relight.errors import StartupError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_SIZE = {"size": True}  # marks the settings that also take 32k or 4G
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """Model and engine"""
+
+    model: Annotated[str, Meta(description="a name on the Hugging Face hub, or a folder")]
+    revision: Annotated[str | None, Meta(description="the hub branch, tag or commit")] = None
+    chat_template: Annotated[str | None, Meta(description="a Jinja file or text, in place of the model's")] = None
+    seed: Annotated[int, Meta(description="seeds the requests that bring no seed", ge=-(2**63), le=2**63 - 1)] = 0
+    dtype: Annotated[
+        Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
+        Meta(description="the KV cache's precision; auto is float16. Weights keep their stored precision"),
+    ] = "auto"
+    max_model_len: Annotated[
+        Count | Literal["auto"] | None,
+        Meta(description="tokens in a prompt plus its output (default: the model's limit, or what fits)", extra=_SIZE),
+    ] = None
+    max_num_seqs: Annotated[Count, Meta(description="sequences that run at once")] = 128
+    max_num_batched_tokens: Annotated[
+        Count | None,
+        Meta(description="tokens in one step (default: 512, or the context without chunked prefill)", extra=_SIZE),
+    ] = None
+    block_size: Annotated[int, Meta(description="tokens in a KV block", ge=16, le=1024, multiple_of=16)] = 16
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=2**46)] | None,
+        Meta(description="the most that the KV cache may grow to (default: half the free memory)", extra=_SIZE),
+    ] = None
+    enable_prefix_caching: Annotated[bool, Meta(description="compute a shared prefix only once")] = True
+    enable_chunked_prefill: Annotated[bool, Meta(description="spread a long prompt over several steps")] = True
+    kernels: Annotated[
+        Literal["auto", "native", "torch"], Meta(description="the back end; auto is native on a CPU, else torch")
+    ] = "auto"
+    device: Annotated[str, Meta(description="cpu, or a torch device such as cuda:0; auto is cpu")] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="CPU threads for the kernels (default: the physical cores that this process may use)"),
+    ] = None
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    """Server"""
+
+    host: Annotated[str, Meta(description="the address to listen on; 0.0.0.0 is every interface")] = "127.0.0.1"
+    port: Annotated[int, Meta(description="the port to listen on; 0 picks a free one", ge=0, le=65535)] = 8000
+    served_model_name: Annotated[
+        list[str], Meta(description="names that requests may use; replies carry the first (default: MODEL)")
+    ] = []
+
+
+Settings = TypeVar("Settings", bound=Struct)
+
+
+def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settings:
+    """Checks values from the command line or from keywords. Numbers and booleans may come as text."""
+    fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
+    checked = {}
+    for name, value in values.items():
+        if name not in fields:
+            close = difflib.get_close_matches(name, fields, n=1)
+            raise StartupError(f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if name == "max_model_len" and value in (-1, "-1"):
+            value = "auto"
+        annotation = fields[name]
+        if isinstance(value, str) and annotation.__metadata__[-1].extra == _SIZE and value != "auto":
+            value = _parse_size(name, value)
+        try:
+            checked[name] = msgspec.convert(value, annotation, strict=False)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{flag(name)} can't be {value!r}: {error}.") from None
+    return kind(**checked)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parse_size(name: str, text: str) -> int:
+    """Reads 32k as 32,000 and 32K as 32,768, and likewise m, g and t."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgtKMGT]?)", text.strip())
+    if not match or ("." in match[1] and not match[2]):
+        raise StartupError(f"{flag(name)} can't be {text!r}: give a whole number, or a size such as 32k or 4G.")
+    number, unit = match.groups()
+    power = "kmgt".index(unit.lower()) + 1 if unit else 0
+    return int(round(float(number) * (1024 if unit.isupper() else 1000) ** power))

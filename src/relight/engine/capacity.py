@@ -1,0 +1,87 @@
+"""Works out the context, step size and KV pool that fit, before any weight is loaded."""
+
+from dataclasses import dataclass
+
+from relight.config.model import ModelConfig
+from relight.config.settings import EngineSettings
+from relight.errors import StartupError
+from relight.units import format_bytes
+
+_DEFAULT_STEP_TOKENS = 512  # on a CPU, a larger step is no more efficient, and it holds up the streams for longer
+_MIN_LOGIT_ROWS = 128  # enough to score a prompt at full speed
+_PROCESS_BYTES = 128 << 20  # for the two interpreters to grow into
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_model_len: int
+    step_tokens: int
+    logit_rows: int
+    blocks: int
+    notes: list[str]
+
+
+def plan_capacity(
+    settings: EngineSettings, model: ModelConfig, *, weight_bytes: int, block_bytes: int, available: int
+) -> Capacity:
+    """`available` is the memory for everything: weights, working buffers and the pool."""
+    requested = settings.max_model_len if isinstance(settings.max_model_len, int) else None
+    if requested and requested > model.max_position_embeddings:
+        raise StartupError(
+            f"--max-model-len {requested} is more than the model's {model.max_position_embeddings} positions "
+            "(max_position_embeddings in config.json)."
+        )
+    context = requested or model.max_position_embeddings
+    logit_rows = max(settings.max_num_seqs, _MIN_LOGIT_ROWS)
+    step_tokens = _step_tokens(settings, context)
+    spare = available - weight_bytes - _working_bytes(model, step_tokens, logit_rows)
+    if spare < block_bytes:
+        raise StartupError(
+            f"The model needs {format_bytes(available - spare + block_bytes)} ({format_bytes(weight_bytes)} of weights), "
+            f"but only {format_bytes(available)} is available. Free some memory, or choose a smaller model."
+        )
+
+    context_blocks = -(-context // settings.block_size)
+    if settings.kv_cache_memory_bytes is None:
+        # Half, so that the machine stays usable once the prefix cache has filled; more only to fit one context.
+        blocks = min(max(spare // 2 // block_bytes, context_blocks), max(spare * 9 // 10 // block_bytes, 1))
+        blocks = min(blocks, context_blocks * max(settings.max_num_seqs, 16))
+    elif settings.kv_cache_memory_bytes > spare:
+        raise StartupError(
+            f"--kv-cache-memory-bytes asks for {format_bytes(settings.kv_cache_memory_bytes)}, but only "
+            f"{format_bytes(spare)} is available beside the model. Use {spare} or less."
+        )
+    elif (blocks := settings.kv_cache_memory_bytes // block_bytes) == 0:
+        raise StartupError(f"--kv-cache-memory-bytes must be at least {block_bytes}, the size of one block.")
+
+    notes = []
+    if blocks < context_blocks:
+        fitting = blocks * settings.block_size
+        shortage = (
+            f"A context of {context:,} tokens needs {format_bytes(context_blocks * block_bytes)} of KV cache, "
+            f"and there is {format_bytes(blocks * block_bytes)}"
+        )
+        if requested:
+            raise StartupError(f"{shortage}. Use --max-model-len {fitting} or less, or give the cache more memory.")
+        notes.append(f"{shortage}, so the context is {fitting:,} tokens.")
+        context = fitting
+    return Capacity(context, step_tokens, min(logit_rows, step_tokens), blocks, notes)
+
+
+def _step_tokens(settings: EngineSettings, context: int) -> int:
+    tokens = settings.max_num_batched_tokens
+    if settings.enable_chunked_prefill:
+        return tokens or max(_DEFAULT_STEP_TOKENS, settings.max_num_seqs)
+    if tokens and tokens < context:
+        raise StartupError(
+            f"Without chunked prefill a whole prompt must fit in one step, but --max-num-batched-tokens {tokens} "
+            f"is less than the context of {context}. Raise it, or lower --max-model-len."
+        )
+    return tokens or max(context, settings.max_num_seqs)
+
+
+def _working_bytes(model: ModelConfig, step_tokens: int, logit_rows: int) -> int:
+    """An upper estimate of the float32 activations that are alive at once."""
+    heads = (model.num_attention_heads + model.num_key_value_heads) * model.head_dim
+    per_token = 6 * model.hidden_size + 3 * heads + 3 * model.intermediate_size
+    return 4 * (step_tokens * per_token + logit_rows * model.vocab_size) + _PROCESS_BYTES

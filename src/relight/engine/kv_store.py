@@ -1,0 +1,93 @@
+"""The KV pool's memory. It describes itself, so that a new engine can take over the prefix cache of a dead one.
+
+Each block is a header and then the back end's data:
+
+    checksum (8 bytes) | unused (24) | prefix hash (32) | data
+
+The checksum covers the hash and the data. It is written last and cleared first, and zero means no entry.
+"""
+
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from relight.backends.interface import Dtype
+from relight.engine.segments import Segment
+
+HEADER_BYTES = 64
+_CHECKSUM, _HASH, _CHECKED = slice(0, 8), slice(32, 64), slice(32, None)
+_GROWTH_BYTES = 4 << 20  # small enough that taking it doesn't show as a stall
+# A value is finite unless all of these bits are set.
+_EXPONENT_BITS: dict[Dtype, np.integer] = {
+    "float32": np.uint32(0x7F800000),
+    "float16": np.uint16(0x7C00),
+    "bfloat16": np.uint16(0x7F80),
+}
+
+
+class BlockStore(Protocol):
+    """What the block pool needs of the memory behind it."""
+
+    def inherited(self) -> list[bytes | None]:
+        """For each block that an earlier engine backed, the prefix hash that it claims to hold."""
+
+    def verify(self, block: int) -> bool: ...
+
+    def prepare(self, block: int) -> None:
+        """The block is about to be written."""
+
+    def publish(self, block: int, prefix_hash: bytes) -> bool:
+        """The block is full and final. Returns whether it is fit to share."""
+
+
+class SharedKvStore:
+    def __init__(self, segment: Segment, blocks: int, block_bytes: int, dtype: Dtype) -> None:
+        self._segment, self._exponent = segment, _EXPONENT_BITS[dtype]
+        self._stride = HEADER_BYTES + block_bytes
+        self._backed = min(blocks, segment.size // self._stride)
+        segment.resize(self._backed * self._stride)  # a pool that has become smaller gives the rest back
+        self._blocks = segment.map(blocks * self._stride, writable=True).reshape(blocks, self._stride)
+        self.data = self._blocks[:, HEADER_BYTES:]
+
+    def inherited(self) -> list[bytes | None]:
+        headers = self._blocks[: self._backed, :HEADER_BYTES].copy()
+        published = headers[:, _CHECKSUM].any(axis=1).tolist()
+        return [header.tobytes() if has else None for header, has in zip(headers[:, _HASH], published, strict=True)]
+
+    def verify(self, block: int) -> bool:
+        return self._blocks[block, _CHECKSUM].tobytes() == self._checksum(block)
+
+    def prepare(self, block: int) -> None:
+        if block >= self._backed:
+            backed = min(len(self._blocks), block + 1 + _GROWTH_BYTES // self._stride)
+            self._segment.grow(backed * self._stride)
+            self._backed = backed
+        self._blocks[block, _CHECKSUM] = 0
+
+    def publish(self, block: int, prefix_hash: bytes) -> bool:
+        # A checksum can't tell a wrong block from a right one, and a NaN would spread to every request that shares it.
+        if (self.data[block].view(self._exponent.dtype) & self._exponent).max() == self._exponent:
+            return False
+        self._blocks[block, _HASH] = np.frombuffer(prefix_hash, np.uint8)
+        self._blocks[block, _CHECKSUM] = np.frombuffer(self._checksum(block), np.uint8)
+        return True
+
+    def _checksum(self, block: int) -> bytes:
+        return xxhash.xxh3_64_digest(self._blocks[block, _CHECKED].data)
+
+
+class DeviceKvStore:
+    """For a pool on an accelerator, which the back end allocates whole and which dies with the engine."""
+
+    def inherited(self) -> list[bytes | None]:
+        return []
+
+    def verify(self, block: int) -> bool:
+        return True
+
+    def prepare(self, block: int) -> None:
+        pass
+
+    def publish(self, block: int, prefix_hash: bytes) -> bool:
+        return True

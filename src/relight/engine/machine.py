@@ -1,0 +1,56 @@
+"""The memory and cores that this process may really use, which in a container are fewer than the host's."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/")
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    available = int(psutil.virtual_memory().available)
+    for group in _cgroups("memory", root):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        usage = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        if limit and usage and limit[0].isdigit():
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            # Cached files count as used, but give way when memory is needed.
+            cached = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
+            available = min(available, int(limit[0]) - int(usage[0]) + cached)
+    return max(available, 0)
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Counts a core's hardware threads once: they share the units that the kernels keep full."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({tuple(_words(root / siblings.format(cpu))) or cpu for cpu in allowed})
+    for group in _cgroups("cpu", root):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(cores, 1)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and its ancestors, in cgroup version 1 or 2. Inside a container only some exist."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(name.lstrip("/"))
+            yield from (mount / each for each in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,103 @@
+"""Turns a plan into calls on an executor, and their results into one output for each chunk."""
+
+from array import array
+
+import numpy as np
+
+from relight.backends.interface import Executor
+from relight.backends.sampling import NOT_FINITE, SampleRow, ScoreRow, noise_key
+from relight.backends.step import BASE_MODEL, Ints, Step
+from relight.engine.sequence import Chunk, Plan, Sequence
+from relight.messages import Score, SequenceOutput
+
+_NOTHING = np.empty(0, np.int32)
+_NOT_FINITE_ERROR = "The model produced a NaN or an infinity for this request."
+
+
+def describe_step(plan: Plan, block_size: int) -> Step:
+    token_ids, positions, slots, tables, logit_rows = (array("i") for _ in range(5))
+    token_starts, table_starts = array("i", [0]), array("i", [0])
+    for chunk in plan:
+        token_ids += chunk.token_ids
+        tables += chunk.blocks
+        for position in range(chunk.start, chunk.end):
+            positions.append(position)
+            slots.append(chunk.blocks[position // block_size] * block_size + position % block_size)
+        logit_rows.extend(range(len(token_ids) - (chunk.end - chunk.logits_start), len(token_ids)))
+        token_starts.append(len(token_ids))
+        table_starts.append(len(tables))
+    adapters = array("i", [BASE_MODEL]) * len(token_ids)
+    columns = (token_ids, positions, slots, adapters, token_starts, table_starts, tables, logit_rows)
+    return Step(*(np.frombuffer(column, np.int32) for column in columns))
+
+
+class Runner:
+    def __init__(self, executor: Executor, block_size: int) -> None:
+        self.executor, self._block_size = executor, block_size
+
+    def forward(self, plan: Plan) -> None:
+        """May run before the previous step is committed."""
+        self.executor.forward(describe_step(plan, self._block_size))
+
+    def sample(self, plan: Plan) -> list[SequenceOutput]:
+        """Needs the previous step committed, because penalties depend on its tokens."""
+        results = []
+        to_sample: list[tuple[Chunk, SequenceOutput, SampleRow]] = []
+        to_score: list[tuple[SequenceOutput, list[Score], ScoreRow]] = []
+        row = 0
+        for chunk in plan:
+            sequence = chunk.sequence
+            result = SequenceOutput(sequence.id, sequence.output_length, prompt_offset=sequence.prompt_scores_done)
+            results.append(result)
+            for position in range(chunk.logits_start, min(chunk.end, sequence.prompt_length - 1)):
+                top = sequence.decoding.prompt_logprobs or 0
+                what = ScoreRow(row + position - chunk.logits_start, sequence.tokens[position + 1], top)
+                to_score.append((result, result.prompt_scores, what))
+            row += chunk.end - chunk.logits_start
+            if chunk.samples:
+                to_sample.append((chunk, result, _sample_row(sequence, row - 1, chunk.end)))
+
+        token_ids = self.executor.sample([how for _, _, how in to_sample])
+        for (chunk, result, how), token_id in zip(to_sample, token_ids, strict=True):
+            if token_id == NOT_FINITE:
+                result.error = _NOT_FINITE_ERROR
+                continue
+            result.token_ids.append(token_id)
+            if (wanted := chunk.sequence.decoding.logprobs) is not None:
+                to_score.append((result, result.scores, ScoreRow(how.row, token_id, wanted)))
+
+        if to_score:
+            scores = self.executor.score([what for _, _, what in to_score])
+            for (result, destination, _), score in zip(to_score, scores, strict=True):
+                if score is None:
+                    result.error = _NOT_FINITE_ERROR
+                else:
+                    destination.append(score)
+        return results
+
+
+def _sample_row(sequence: Sequence, row: int, position: int) -> SampleRow:
+    how = sequence.decoding
+    return SampleRow(
+        row,
+        how.temperature,
+        how.top_k,
+        how.top_p,
+        how.min_p,
+        noise_key(how.seed, how.choice, position),
+        how.repetition_penalty,
+        how.frequency_penalty,
+        how.presence_penalty,
+        *_penalized_tokens(sequence),
+    )
+
+
+def _penalized_tokens(sequence: Sequence) -> tuple[Ints, Ints]:
+    """The repetition penalty looks at the prompt and the output; the other two only at the output."""
+    how = sequence.decoding
+    if how.repetition_penalty == 1 and how.frequency_penalty == 0 and how.presence_penalty == 0:
+        return _NOTHING, _NOTHING
+    tokens = np.array(sequence.tokens, np.int32)
+    output = tokens[sequence.prompt_length :]
+    seen = np.unique(output if how.repetition_penalty == 1 else tokens)
+    return seen, np.bincount(seen.searchsorted(output), minlength=len(seen)).astype(np.int32)

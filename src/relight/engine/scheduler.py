@@ -1,0 +1,179 @@
+"""Decides what each step runs. It does no I/O.
+
+`plan` and `commit` are separate, and the next step may be planned before the last one is committed.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import islice
+
+from relight.backends.step import sample_reference
+from relight.engine.block_pool import BlockPool
+from relight.engine.sequence import Chunk, Plan, Sequence
+from relight.messages import Admit, SequenceOutput
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_sequences: int
+    max_tokens: int
+    max_logit_rows: int
+    block_size: int
+    prefix_caching: bool = True
+    chunked_prefill: bool = True
+
+
+@dataclass(slots=True)
+class _Budget:
+    tokens: int
+    logit_rows: int
+    samples_planned: int = 0
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
+        self.config, self.pool = config, pool
+        self.preemptions = 0
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._coming: dict[bytes, Sequence] = {}  # prefixes that a running sequence is about to compute
+        self._steps_in_flight = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, request: Admit) -> None:
+        self._waiting[request.sequence_id] = Sequence(request)
+
+    def abort(self, sequence_id: int) -> None:
+        self._waiting.pop(sequence_id, None)
+        if sequence_id in self._running:
+            self._stop_running(self._running[sequence_id])
+
+    def plan(self) -> Plan:
+        """An empty plan means that there is no work, or that the step in flight must be committed first."""
+        if not self._make_room():
+            return []
+        budget = _Budget(self.config.max_tokens, self.config.max_logit_rows)
+        plan: Plan = []
+        # Decoding goes first, so that a long prompt can't hold up the streams.
+        for sequence in sorted(self._running.values(), key=lambda each: each.known_length - each.planned > 1):
+            self._take_chunk(sequence, budget, plan)
+        self._admit(budget, plan)
+        self._steps_in_flight += bool(plan)
+        return plan
+
+    def commit(self, plan: Plan, results: list[SequenceOutput]) -> list[SequenceOutput]:
+        """Takes one result for each chunk, with any number of tokens, and returns those that the front needs."""
+        self._steps_in_flight -= 1
+        news = []
+        for chunk, result in zip(plan, results, strict=True):
+            sequence = chunk.sequence
+            if self._running.get(sequence.id) is not sequence:  # it ended while the step was in flight
+                continue
+            if result.error is None:
+                self._accept(chunk, result)
+            if result.error is not None or result.finish_reason:
+                self._stop_running(sequence)
+            if result.token_ids or result.prompt_scores or result.finish_reason or result.error is not None:
+                news.append(result)
+        return news
+
+    def _make_room(self) -> bool:
+        """Gives each running sequence the blocks for its next token, preempting the youngest if need be."""
+        for sequence in list(self._running.values()):
+            while sequence.id in self._running and len(sequence.blocks) < self._blocks_for(sequence):
+                if self.pool.available:
+                    sequence.blocks.append(self.pool.allocate())
+                elif self._steps_in_flight:
+                    return False
+                else:
+                    self._preempt(next(reversed(self._running.values())))
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self._stop_running(sequence)
+        self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=False)
+
+    def _admit(self, budget: _Budget, plan: Plan) -> None:
+        """The one way in, for new, preempted and replayed sequences alike."""
+        size = self.config.block_size
+        for sequence in list(islice(self._waiting.values(), self.config.max_sequences - len(self._running))):
+            if not (budget.tokens and budget.logit_rows):
+                return
+            prefixes = sequence.prefixes(size) if self.config.prefix_caching else []
+            usable = prefixes[: sequence.first_logit_position // size]
+            cached = self.pool.find(usable)
+            if len(cached) < len(usable) and usable[len(cached)] in self._coming:
+                continue  # it keeps its seat, and finds that block in the cache a step or two from now
+            fresh = self._blocks_for(sequence) - len(cached)
+            revived = sum(self.pool.holders(block) == 0 for block in cached)
+            # One spare block for each running sequence, or this one would be preempted right away.
+            if fresh + revived + len(self._running) > self.pool.available:
+                return
+            if not self.config.chunked_prefill and len(sequence.tokens) - len(cached) * size > budget.tokens:
+                return
+
+            self._running[sequence.id] = self._waiting.pop(sequence.id)
+            self.pool.share(cached)
+            sequence.blocks.extend(cached + [self.pool.allocate() for _ in range(fresh)])
+            sequence.published, sequence.planned = len(cached), len(cached) * size
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
+            for prefix in prefixes[len(cached) :]:
+                self._coming.setdefault(prefix, sequence)
+            self._take_chunk(sequence, budget, plan)
+
+    def _take_chunk(self, sequence: Sequence, budget: _Budget, plan: Plan) -> None:
+        start, length = sequence.planned, sequence.known_length
+        logits_start = max(start, sequence.first_logit_position)
+        end = min(length, start + budget.tokens, logits_start + budget.logit_rows)
+        if end <= start:
+            return
+        token_ids = sequence.tokens[start:end]
+        if sequence.pending_sample is not None:
+            token_ids.append(sample_reference(sequence.pending_sample))
+        chunk = Chunk(sequence, start, end, min(logits_start, end), token_ids, sequence.blocks[:], end == length)
+        plan.append(chunk)
+        sequence.planned = end
+        budget.tokens -= end - start
+        budget.logit_rows -= end - chunk.logits_start
+        if chunk.samples:
+            sequence.pending_sample = budget.samples_planned
+            budget.samples_planned += 1
+
+    def _accept(self, chunk: Chunk, result: SequenceOutput) -> None:
+        sequence = chunk.sequence
+        result.cached_tokens = sequence.cached_tokens or 0
+        sequence.prompt_scores_done += len(result.prompt_scores)
+        if chunk.completes:
+            if sequence.planned == chunk.end:  # else the step in flight has sampled from it again
+                sequence.pending_sample = None
+            for count, token_id in enumerate(result.token_ids, 1):
+                sequence.tokens.append(token_id)
+                if sequence.finish_reason():
+                    del result.token_ids[count:], result.scores[count:]
+                    break
+            result.finish_reason = sequence.finish_reason()
+        if self.config.prefix_caching:
+            while sequence.published < chunk.end // self.config.block_size:
+                prefix = sequence.prefixes(self.config.block_size)[sequence.published]
+                self.pool.publish(sequence.blocks[sequence.published], prefix)
+                self._coming.pop(prefix, None)
+                sequence.published += 1
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        # A step in flight may still write to these blocks. That is safe: their next owner's step runs after it.
+        del self._running[sequence.id]
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]
+        if self._coming:
+            for prefix in sequence.prefixes(self.config.block_size)[sequence.published :]:
+                if self._coming.get(prefix) is sequence:
+                    del self._coming[prefix]
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return -(-sequence.known_length // self.config.block_size)

@@ -1,0 +1,21 @@
+"""Errors that users see. Each message names the cause, and the remedy where there is one."""
+
+
+class RelightError(Exception):
+    """The base of every error that relight raises on purpose."""
+
+
+class StartupError(RelightError):
+    """The model can't be served with these files or settings."""
+
+
+class InvalidRequestError(RelightError, ValueError):
+    """A request was refused before it reached the engine. `param` names the field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(RelightError):
+    """The engine could not finish a request."""

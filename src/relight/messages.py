@@ -1,0 +1,134 @@
+"""What crosses between the front and the engine: length-prefixed MessagePack on a socket pair."""
+
+from collections.abc import Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from relight.config.model import ModelConfig
+from relight.config.settings import EngineSettings
+
+FinishReason = Literal["stop", "length"]
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Decoding(Struct, frozen=True, array_like=True):
+    """All that decides a sequence's tokens, besides the model and the prompt."""
+
+    max_tokens: int
+    seed: int = 0
+    choice: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """A token's log-probability and its rank from 1, with the most likely tokens at its position."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Launch(Message):
+    """The first message to an engine."""
+
+    generation: int
+    settings: EngineSettings
+    folder: str
+    model: ModelConfig
+    segments: dict[str, int]  # inherited descriptors of the memory that earlier engines left, by key
+
+
+class Admit(Message):
+    """Starts a sequence, or resumes it from what it has produced."""
+
+    sequence_id: int
+    prompt_ids: list[int]
+    decoding: Decoding
+    output_ids: list[int] = []
+    prompt_scores_done: int = 0
+
+
+class Abort(Message):
+    sequence_id: int
+
+
+class Loading(Message):
+    done_bytes: int
+    total_bytes: int
+
+
+class Ready(Message):
+    kernels: str
+    max_model_len: int
+    max_num_batched_tokens: int
+    weight_bytes: int
+    kv_cache_tokens: int
+    kv_cache_bytes: int
+    notes: list[str]
+
+
+class StartupFailed(Message):
+    reason: str
+
+
+class SequenceOutput(Struct, array_like=True):
+    """One step's news of a sequence. Offsets say where each list belongs, so nothing can be lost or doubled unseen."""
+
+    sequence_id: int
+    output_offset: int
+    token_ids: list[int] = []
+    scores: list[Score] = []
+    prompt_offset: int = 0  # score 0 is that of the prompt's second token
+    prompt_scores: list[Score] = []
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+class StepDone(Message):
+    generation: int
+    outputs: list[SequenceOutput]
+
+
+ToEngine = Launch | Admit | Abort
+ToFront = Loading | Ready | StartupFailed | StepDone
+
+_LENGTH_BYTES = 4
+_encoder = msgspec.msgpack.Encoder()
+Incoming = TypeVar("Incoming")
+
+
+def frame(message: Message) -> bytes:
+    body = _encoder.encode(message)
+    return len(body).to_bytes(_LENGTH_BYTES, "little") + body
+
+
+class FrameReader(Generic[Incoming]):
+    """Turns a byte stream, cut anywhere, back into messages."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(kinds)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Incoming]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES], "little")):
+            body = buffer[_LENGTH_BYTES:end]
+            del buffer[:end]
+            yield self._decoder.decode(body)

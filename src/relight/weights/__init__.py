@@ -1,0 +1,1 @@
+"""Reads checkpoints, and packs them for a back end."""

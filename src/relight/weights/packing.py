@@ -1,0 +1,59 @@
+"""Lays a model's weights out in one block of memory, the same way in every engine."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from relight.backends.interface import Backend, Bytes, Dtype, Packed
+from relight.backends.ops import Model, Weight
+from relight.errors import StartupError
+from relight.weights.checkpoint import StoredTensor
+
+_ALIGNMENT = 64
+# Some checkpoints store these although they follow from the config or from a tied embedding.
+_REDUNDANT = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "lm_head.weight")
+
+
+class _Place(NamedTuple):
+    start: int
+    end: int
+    dtype: Dtype
+    sources: list[StoredTensor]
+
+
+class WeightLayout:
+    """Checks the checkpoint against the model and works out the size, without reading any tensor."""
+
+    def __init__(self, model: Model, checkpoint: Mapping[str, StoredTensor], backend: Backend) -> None:
+        self._backend = backend
+        self._places: dict[Weight, _Place] = {}
+        self.size = 0
+        for weight in dict.fromkeys(model.weights):
+            sources = [_find(checkpoint, name, outputs, weight.inputs) for name, outputs in weight.parts]
+            dtypes = {source.dtype for source in sources}
+            dtype: Dtype = dtypes.pop() if weight.inputs and len(dtypes) == 1 else "float32"
+            end = self.size + backend.packed_bytes(weight, dtype)
+            self._places[weight] = _Place(self.size, end, dtype, sources)
+            self.size = -(-end // _ALIGNMENT) * _ALIGNMENT
+        used = {name for weight in self._places for name, _ in weight.parts}
+        for name, tensor in checkpoint.items():
+            if name not in used and not name.endswith(_REDUNDANT):
+                raise StartupError(f"{tensor.path} holds {name}, which the model in config.json has no place for.")
+
+    def fill(self, memory: Bytes, before_writing: Callable[[int], None]) -> None:
+        """Packs every weight. `before_writing` hears how far into the memory the next one reaches."""
+        for weight, place in self._places.items():
+            before_writing(place.end)
+            parts = (source.read(place.dtype) for source in place.sources)
+            self._backend.pack(weight, parts, Packed(memory[place.start : place.end], place.dtype))
+
+    def views(self, memory: Bytes) -> dict[Weight, Packed]:
+        return {weight: Packed(memory[at.start : at.end], at.dtype) for weight, at in self._places.items()}
+
+
+def _find(checkpoint: Mapping[str, StoredTensor], name: str, outputs: int, inputs: int | None) -> StoredTensor:
+    if name not in checkpoint:
+        raise StartupError(f"The checkpoint has no tensor {name}. Is a file missing, or config.json another model's?")
+    tensor, shape = checkpoint[name], (outputs, inputs) if inputs else (outputs,)
+    if tensor.shape != shape:
+        raise StartupError(f"{name} in {tensor.path} has the shape {tensor.shape}, but config.json implies {shape}.")
+    return tensor
