@@ -10,7 +10,7 @@ from relight.config.files import read_json
 from relight.config.sampling import SamplingParams
 from relight.errors import InvalidRequestError, StartupError
 
-# Architecture -> its module in relight.models. It stands here so that the front can refuse a model before downloading it.
+# Architecture -> its module in relight.models. It stands here so that the front can refuse before downloading.
 FAMILIES = {"LlamaForCausalLM": "llama"}
 
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -59,11 +59,12 @@ def read_model_config(folder: Path) -> ModelConfig:
     if "quantization_config" in raw:
         raise StartupError(f"{path} describes a quantized checkpoint. relight reads bfloat16, float16 and float32.")
     rope = _rope(raw, path)
-    for name, value, built in [
+    choices: list[tuple[str, object, list[object]]] = [
         ("hidden_act", raw.get("hidden_act", "silu"), ["silu", "swish"]),
         ("rope_type", rope["rope_type"], ["default", "llama3"]),
         ("partial_rotary_factor", rope.get("partial_rotary_factor", raw.get("partial_rotary_factor", 1)), [1]),
-    ]:
+    ]
+    for name, value, built in choices:
         if value not in built:
             raise StartupError(f"{path} sets {name} to {value!r}. relight supports: {', '.join(map(str, built))}.")
     hidden, heads = raw.get("hidden_size"), raw.get("num_attention_heads")

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -98,4 +99,4 @@ def _parse_size(name: str, text: str) -> int:
         raise StartupError(f"{flag(name)} can't be {text!r}: give a whole number, or a size such as 32k or 4G.")
     number, unit = match.groups()
     power = "kmgt".index(unit.lower()) + 1 if unit else 0
-    return int(round(float(number) * (1024 if unit.isupper() else 1000) ** power))
+    return int(Decimal(number) * (1024 if unit.isupper() else 1000) ** power)

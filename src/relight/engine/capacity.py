@@ -37,7 +37,7 @@ def plan_capacity(
     spare = available - weight_bytes - _working_bytes(model, step_tokens, logit_rows)
     if spare < block_bytes:
         raise StartupError(
-            f"The model needs {format_bytes(available - spare + block_bytes)} ({format_bytes(weight_bytes)} of weights), "
+            f"The model needs {format_bytes(available - spare + block_bytes)} with its buffers, "
             f"but only {format_bytes(available)} is available. Free some memory, or choose a smaller model."
         )
 

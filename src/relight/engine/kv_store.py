@@ -52,8 +52,7 @@ class SharedKvStore:
 
     def inherited(self) -> list[bytes | None]:
         headers = self._blocks[: self._backed, :HEADER_BYTES].copy()
-        published = headers[:, _CHECKSUM].any(axis=1).tolist()
-        return [header.tobytes() if has else None for header, has in zip(headers[:, _HASH], published, strict=True)]
+        return [header[_HASH].tobytes() if any(header[_CHECKSUM].data) else None for header in headers]
 
     def verify(self, block: int) -> bool:
         return self._blocks[block, _CHECKSUM].tobytes() == self._checksum(block)

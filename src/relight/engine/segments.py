@@ -75,14 +75,16 @@ class Segment:
         weakref.finalize(memory, _libc.munmap, reserved, length + HUGE_PAGE)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         _mmap(start, length, protection, mmap.MAP_SHARED | _MAP_FIXED, self.descriptor)
-        array = np.frombuffer(memory, np.uint8)
+        array: Bytes = np.ctypeslib.as_array(memory)
         array.flags.writeable = writable
         return array
 
     def seal(self) -> None:
         """Makes the contents final. No writable mapping may be left."""
         if sys.platform == "linux":
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(
+                self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+            )
 
 
 def _mmap(address: int | None, length: int, protection: int, flags: int, descriptor: int) -> int:

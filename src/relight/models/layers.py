@@ -37,7 +37,9 @@ class Attention:
     def __init__(self, name: str, config: ModelConfig, layer: int) -> None:
         hidden, bias = config.hidden_size, config.attention_bias
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.qkv = Linear({f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}, hidden, bias=bias)
+        self.qkv = Linear(
+            {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}, hidden, bias=bias
+        )
         self.out = Linear({f"{name}.o_proj": hidden}, queries, bias=bias)
         self.weights = self.qkv.weights + self.out.weights
         self.layer = layer

@@ -34,7 +34,9 @@ class StoredTensor:
         """As stored, or widened to float32. The file is mapped only while the result lives, and nothing is copied."""
         skip = self.start % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), self.end - self.start + skip, prot=mmap.PROT_READ, offset=self.start - skip)
+            pages = mmap.mmap(
+                file.fileno(), self.end - self.start + skip, prot=mmap.PROT_READ, offset=self.start - skip
+            )
         raw = np.frombuffer(pages, np.uint8, offset=skip)
         if dtype == self.dtype:
             return raw

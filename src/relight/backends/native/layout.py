@@ -2,12 +2,11 @@
 
 from relight.backends.interface import DTYPE_BYTES, Bytes, KvShape, Packed
 from relight.backends.native import _kernels
-from relight.backends.native._kernels import LANES
 from relight.backends.ops import Weight
 
 
 def padded(width: int) -> int:
-    return -(-width // LANES) * LANES
+    return -(-width // _kernels.LANES) * _kernels.LANES
 
 
 def part_starts(weight: Weight) -> list[int]:
@@ -19,7 +18,7 @@ def part_starts(weight: Weight) -> list[int]:
 
 
 def matrix(weight: Weight, packed: Packed) -> _kernels.Matrix:
-    panels = part_starts(weight)[-1] // LANES
+    panels = part_starts(weight)[-1] // _kernels.LANES
     return _kernels.Matrix(packed.data, _kernels.Dtype[packed.dtype], panels, weight.inputs or 1)
 
 

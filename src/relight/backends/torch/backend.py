@@ -74,7 +74,7 @@ class TorchBackend:
         if pool is None:
             cache = torch.zeros(limits.blocks, *_block_shape(kv), dtype=getattr(torch, kv.dtype), device=self._device)
         else:
-            cache = _view(pool, kv.dtype).unflatten(1, _block_shape(kv))
+            cache = torch.unflatten(_view(pool, kv.dtype), 1, _block_shape(kv))
         return TorchExecutor(model, tensors, cache)
 
 

@@ -40,7 +40,7 @@ class TorchOps:
         return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
     def rotary_kv_write(self, qkv: Tensor, angles: Tensor, layer: int) -> Tensor:
-        heads = qkv.unflatten(-1, (-1, self._head_dim))
+        heads = torch.unflatten(qkv, -1, (-1, self._head_dim))
         queries, keys, values = heads.tensor_split([-2 * self._kv_heads, -self._kv_heads], dim=1)
         cached = torch.stack([_rotate(keys, angles), values], dim=1)
         if self._cache.dtype == torch.float16:
@@ -52,7 +52,7 @@ class TorchOps:
 
     def attention(self, queries: Tensor, layer: int, scale: float) -> Tensor:
         step, outputs = self._step, []
-        queries = queries.unflatten(-1, (self._kv_heads, -1, self._head_dim))
+        queries = torch.unflatten(queries, -1, (self._kv_heads, -1, self._head_dim))
         for (start, end), table_start in zip(pairwise(step.token_starts.tolist()), step.table_starts, strict=False):
             positions = self._indices(step.positions[start:end])
             context = torch.arange(int(step.positions[end - 1]) + 1, device=positions.device)

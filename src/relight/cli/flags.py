@@ -1,0 +1,44 @@
+"""Derives command-line flags from a settings struct."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from relight.config.settings import Settings, build_settings, flag
+
+
+def normalize(arguments: Sequence[str]) -> list[str]:
+    """Underscores in a flag's name count as dashes."""
+    result = []
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        result.append(name.replace("_", "-") + equals + value if name.startswith("--") else argument)
+    return result
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> None:
+    """Values stay text here; build_settings converts and checks them."""
+    group = parser.add_argument_group(kind.__doc__)
+    for field in msgspec.structs.fields(kind):
+        base, *_, meta = get_args(field.type)
+        options: dict[str, Any] = {"help": meta.description, "default": argparse.SUPPRESS}
+        if field.required:
+            group.add_argument(field.name, metavar=field.name.upper(), help=meta.description)
+            continue
+        if field.default not in (None, msgspec.NODEFAULT):
+            options["help"] += f" (default: {field.default})"
+        if base is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif get_origin(base) is Literal:
+            options["choices"] = get_args(base)
+        elif get_origin(base) is list:
+            options |= {"nargs": "+", "metavar": "NAME"}
+        else:
+            options["metavar"] = "TEXT" if str in (base, *get_args(base)) else "N"
+        group.add_argument(flag(field.name), **options)
+
+
+def settings_from(values: Mapping[str, object], kind: type[Settings]) -> Settings:
+    return build_settings(kind, {name: value for name, value in values.items() if name in kind.__struct_fields__})

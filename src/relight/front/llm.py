@@ -1,0 +1,133 @@
+"""Offline generation: the same front as the server's, without HTTP."""
+
+import asyncio
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from numbers import Integral
+from os import PathLike
+from typing import Any, Self
+
+from relight.config.sampling import SamplingParams
+from relight.config.settings import EngineSettings, build_settings
+from relight.errors import InvalidRequestError
+from relight.front import results
+from relight.front.background import BackgroundFront
+from relight.front.generation import Generation, Prompt
+from relight.front.progress import progress_bar
+from relight.front.results import RequestOutput
+
+PromptInput = str | Mapping[str, Any] | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model in an engine process of its own. Each engine flag of `relight serve` is a keyword, with underscores."""
+
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        self._background = BackgroundFront(build_settings(EngineSettings, {"model": model, **settings}))
+        self._front = self._background.front
+        self._request_ids = count()
+        self._close = weakref.finalize(self, self._background.close)
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Completes one prompt or many, and returns the results in their order.
+
+        A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. `sampling_params` is one object or
+        one for each prompt; without it, the model's generation_config.json gives the defaults.
+        """
+        many: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if many and isinstance(many[0], Integral):
+            many = [many]
+        return self._run([self._prompt(each) for each in many], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation or many, through the model's chat template."""
+        if isinstance(messages, str | Mapping):
+            raise InvalidRequestError("messages must be a list of objects with a role and a content.", "messages")
+        conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        prompts = [
+            self._front.intake.chat_prompt(
+                each, add_generation_prompt=add_generation_prompt, variables=chat_template_kwargs
+            )
+            for each in conversations
+        ]
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._front.intake.sampling_defaults)
+
+    def close(self) -> None:
+        """Ends the engine and frees its memory. This also happens when the object is dropped, and at exit."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prompt(self, given: Any) -> Prompt:
+        source = given.get("prompt_token_ids", given.get("prompt")) if isinstance(given, Mapping) else given
+        if not hasattr(source, "__len__") or isinstance(source, bytes):
+            raise InvalidRequestError('A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
+        return self._front.intake.prompt(source)
+
+    def _run(self, prompts: list[Prompt], given: Params, show_progress: bool) -> list[RequestOutput]:
+        given = self.get_default_sampling_params() if given is None else given
+        each = list(given) if isinstance(given, Sequence) else [given] * len(prompts)
+        if len(each) != len(prompts) or not all(isinstance(params, SamplingParams) for params in each):
+            raise InvalidRequestError(
+                f"sampling_params must be one SamplingParams, or one for each of the {len(prompts)} prompts.",
+                "sampling_params",
+            )
+        # Copying checks them again, in case the caller has changed a field.
+        requests = [(prompt, dataclasses.replace(params)) for prompt, params in zip(prompts, each, strict=True)]
+        with progress_bar("Generating", shown=show_progress) as report:
+            return self._background.run(self._complete_all(requests, report))
+
+    async def _complete_all(
+        self, requests: list[tuple[Prompt, SamplingParams]], report: Callable[[int, int], None]
+    ) -> list[RequestOutput]:
+        generations: list[Generation] = []
+        tasks: list[asyncio.Task[RequestOutput]] = []
+        try:
+            for prompt, params in requests:
+                generations.append(self._front.generate([prompt], params))
+            tasks = [asyncio.create_task(self._complete(str(next(self._request_ids)), each)) for each in generations]
+            report(0, len(tasks))
+            for done, task in enumerate(asyncio.as_completed(tasks), 1):
+                await task
+                report(done, len(tasks))
+            return [task.result() for task in tasks]
+        finally:
+            for generation in generations:
+                generation.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _complete(self, request_id: str, generation: Generation) -> RequestOutput:
+        choices = await generation.collect()
+        tokenizer, params, prompt = generation.tokenizer, generation.params, generation.prompts[0]
+        return RequestOutput(
+            request_id=request_id,
+            prompt=prompt.text,
+            prompt_token_ids=prompt.token_ids,
+            prompt_logprobs=None if params.prompt_logprobs is None else results.prompt_logprobs(tokenizer, prompt),
+            outputs=[
+                results.completion_output(tokenizer, each, scored=params.logprobs is not None) for each in choices
+            ],
+            finished=True,
+            num_cached_tokens=prompt.cached_tokens,
+        )

@@ -1,0 +1,62 @@
+"""What `LLM` returns, with vLLM's names."""
+
+from dataclasses import dataclass
+
+from relight.front.generation import Delta, Prompt
+from relight.messages import Score
+from relight.text.tokenizer import Tokenizer
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int  # from 1
+    decoded_token: str
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+
+
+def logprobs_by_id(tokenizer: Tokenizer, token_id: int, score: Score) -> dict[int, Logprob]:
+    """The token itself first, and then the most likely ones."""
+    table = {token_id: Logprob(score.logprob, score.rank, tokenizer.token_text(token_id))}
+    for rank, (other, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1):
+        table[other] = Logprob(logprob, rank, tokenizer.token_text(other))
+    return table
+
+
+def prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt) -> list[dict[int, Logprob] | None]:
+    """Nothing predicts the first token, so its entry is None."""
+    return [None, *(logprobs_by_id(tokenizer, *pair) for pair in zip(prompt.token_ids[1:], prompt.scores, strict=True))]
+
+
+def completion_output(tokenizer: Tokenizer, choice: Delta, *, scored: bool) -> CompletionOutput:
+    total, tables = None, None
+    if scored:
+        total = sum((score.logprob for score in choice.scores), 0.0)
+        tables = [logprobs_by_id(tokenizer, *pair) for pair in zip(choice.token_ids, choice.scores, strict=True)]
+    return CompletionOutput(
+        choice.index, choice.text, choice.token_ids, total, tables, choice.finish_reason, choice.stop_reason
+    )

@@ -1,0 +1,85 @@
+"""A model's tokenizer.json, with the special tokens that its other files name."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from relight.config.files import read_json, read_text
+from relight.errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = {byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")}
+    others = sorted(set(range(256)) - printable)
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would compete with the kernels
+        path = folder / "tokenizer.json"
+        content = read_text(path)
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(content)
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{path} is not a usable tokenizer: {error}. Download it again.") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self.config = read_json(folder / "tokenizer_config.json", optional=True)
+        named = read_json(folder / "special_tokens_map.json", optional=True) | self.config
+        self.special_tokens = {
+            name: text for name, value in named.items() if name.endswith("_token") and (text := _token_text(value))
+        }
+        self._added = self._inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        decoder = self._inner.decoder
+        self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+
+    @property
+    def eos_token_id(self) -> int | None:
+        eos = self.special_tokens.get("eos_token")
+        return self._inner.token_to_id(eos) if eos else None
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._inner.get_vocab()))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike encode, the batch form releases the GIL.
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        text: str = self._inner.decode(token_ids, skip_special_tokens=False)
+        return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token adds to a text, which may be part of a character."""
+        piece: str = self._inner.id_to_token(token_id) or ""  # a model's vocabulary may be padded beyond ours
+        if token_id in self._added:
+            return piece.encode()
+        if self._byte_level and all(char in _BYTE_OF for char in piece):
+            return bytes(_BYTE_OF[char] for char in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+
+def _token_text(value: Any) -> str | None:
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else None
