@@ -17,12 +17,23 @@ struct Bfloat16 {
   // Lanes i and i + 8 share a 32-bit word, so a shift and a mask widen both halves of the vector from one load.
   static constexpr int slot(int lane) { return lane % 8 * 2 + lane / 8; }
 
+  static RELIGHT_INLINE Reg high_halves(RegBits words) {
+    static constexpr RegBits kMask = RegBits{} + 0xFFFF0000u;
+#if defined(__AVX2__)
+    Reg high;  // the mask is read from memory each time, because a full tile has no register to spare for it
+    asm("vpand %2, %1, %0" : "=x"(high) : "x"(words), "m"(kMask));
+    return high;
+#else
+    return bits_as<Reg>(words & kMask);
+#endif
+  }
+
   static RELIGHT_INLINE Vec widen(const Stored* from) {
     Vec out;
     RELIGHT_UNROLL for (int i = 0; i < kRegs / 2; ++i) {
       const auto words = read<RegBits>(from + 2 * i * kRegLanes);
       out.reg[i] = bits_as<Reg>(words << 16);
-      out.reg[i + kRegs / 2] = bits_as<Reg>(words & 0xFFFF0000u);
+      out.reg[i + kRegs / 2] = high_halves(words);
     }
     return out;
   }

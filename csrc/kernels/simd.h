@@ -86,6 +86,18 @@ RELIGHT_INLINE Vec operator/(Vec a, Vec b) {
 RELIGHT_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
   return per_reg([&](int i) { return multiply_add(a.reg[i], b.reg[i], c.reg[i]); });
 }
+// sum += a * b, in sum's own registers. Left to choose, GCC moves sums around an unrolled loop and spills some.
+RELIGHT_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__)
+  RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
+    Reg total = sum.reg[i];
+    asm("vfmadd231ps %2, %1, %0" : "+x"(total) : "x"(a.reg[i]), "x"(b.reg[i]));
+    sum.reg[i] = total;
+  }
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
 RELIGHT_INLINE Vec max(Vec a, Vec b) {
   return per_reg([&](int i) { return a.reg[i] > b.reg[i] ? a.reg[i] : b.reg[i]; });
 }

@@ -15,7 +15,7 @@ RELIGHT_INLINE void accumulate(Vec (&sums)[Height], const float* x, const typena
   const auto add = [&](int k) __attribute__((always_inline)) {
     const Vec weights = Format::widen(panel + k * kLanes);
     RELIGHT_UNROLL for (int row = 0; row < Height; ++row) {
-      sums[row] = multiply_add(splat(x[row * RowStride + k * Step]), weights, sums[row]);
+      add_product(sums[row], splat(x[row * RowStride + k * Step]), weights);
     }
   };
   constexpr int kUnroll = 4;
