@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from relight.backends.step import Ints
 
 NOT_FINITE = -1
-PENALIZED_LOGIT_LIMIT = 1e30
+PENALIZED_LOGIT_LIMIT = 1e30  # a penalized logit is rounded to float32 again, and must stay finite
 
 
 class SampleRow(NamedTuple):

@@ -29,7 +29,7 @@ def _penalized(logits: Tensor, how: SampleRow) -> Tensor:
     seen = logits[ids]
     seen = torch.where(seen > 0, seen / how.repetition_penalty, seen * how.repetition_penalty)
     seen -= how.frequency_penalty * counts + how.presence_penalty * counts.sign()
-    return logits.index_put((ids,), seen.clamp(-PENALIZED_LOGIT_LIMIT, PENALIZED_LOGIT_LIMIT))
+    return logits.index_put((ids,), seen.clamp(-PENALIZED_LOGIT_LIMIT, PENALIZED_LOGIT_LIMIT).float().double())
 
 
 def score(logits: Tensor, what: ScoreRow) -> Score | None:

@@ -1,0 +1,32 @@
+import pytest
+
+from tests.support.checkpoints import write_tiny_model
+from tests.support.server import Server
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Llama with odd sizes. Its tokens are mostly single bytes, so its output splits characters."""
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from relight.front.hub import locate_model
+
+    locate_model(REAL_MODEL, None)  # downloads it once, so that no test's patience goes on that
+    return REAL_MODEL
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    with Server(tiny_model, "--served-model-name", "tiny", "alias") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_server(real_model):
+    with Server(real_model) as server:
+        yield server

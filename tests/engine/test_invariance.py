@@ -1,0 +1,75 @@
+"""A token depends only on its own request: on the native kernels, bit for bit."""
+
+import random
+
+import pytest
+
+from relight.backends.native import _kernels
+from relight.messages import Admit, Decoding
+from tests.support.engine import build, run_all, tokens_of
+
+BLOCK_BYTES = 2 * 2 * 16 * (18 + 32) * 2  # layers, KV heads, positions, key plus padded value, float16
+
+
+class LogitSpy:
+    """Keeps the logits of each (sequence, position), and checks that a position computed twice gave the same."""
+
+    def __init__(self, runner):
+        self.runner, self.logits, self.sample = runner, {}, runner.sample
+
+    def forward(self, plan):
+        self.runner.forward(plan)
+        places = [(chunk.sequence.id, at) for chunk in plan for at in range(chunk.logits_start, chunk.end)]
+        for place, row in zip(places, self.runner.executor.logits(), strict=True):
+            assert self.logits.setdefault(place, row.tobytes()) == row.tobytes()
+
+
+def make_requests(rng):
+    stem = rng.choices(range(301), k=560)  # past two of attention's spans
+    return [
+        Admit(
+            index,
+            stem[: rng.choice([0, 15, 16, 100, 250, 255, 500, 560])] + rng.choices(range(301), k=rng.randint(1, 20)),
+            Decoding(
+                max_tokens=rng.randint(20, 60),
+                seed=index,
+                temperature=rng.choice([0, 1.0]),
+                top_p=rng.choice([1, 0.9]),
+                frequency_penalty=rng.choice([0, 0.5]),
+                prompt_logprobs=rng.choice([None, None, 1]),
+            ),
+        )
+        for index in range(12)
+    ]
+
+
+@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+def test_logits_are_identical_whatever_the_batch_chunks_threads_cache_or_preemption(
+    tiny_model, instruction_set, monkeypatch
+):
+    monkeypatch.setattr(_kernels, "instruction_sets", lambda: [instruction_set])
+    rng = random.Random(0)
+    requests = make_requests(rng)
+    scheduler, runner = build(tiny_model, threads=1, max_num_seqs=1, enable_prefix_caching=False)
+    alone = LogitSpy(runner)
+    expected = {key: tokens_of(got) for key, got in run_all(scheduler, alone, requests).items()}
+
+    preemptions = cache_hits = 0
+    for trial in range(16):
+        scheduler, runner = build(
+            tiny_model,
+            threads=rng.randint(1, 4),
+            max_num_seqs=rng.randint(2, 12),
+            max_num_batched_tokens=rng.choice([1, 5, 17, 64, 333, 2048]),
+            block_size=rng.choice([16, 16, 32, 48]),
+            kv_cache_memory_bytes=BLOCK_BYTES * rng.choice([42, 48, 1000]),
+            enable_prefix_caching=rng.random() < 0.8,
+        )
+        mixed = LogitSpy(runner)
+        outputs = run_all(scheduler, mixed, rng.sample(requests, len(requests)), overlap=trial % 2 == 1)
+        assert {key: tokens_of(got) for key, got in outputs.items()} == expected
+        assert mixed.logits == alone.logits
+        preemptions += scheduler.preemptions
+        cache_hits += sum(got[-1].cached_tokens > 0 for got in outputs.values())
+    assert preemptions > 0
+    assert cache_hits > 0

@@ -1,0 +1,128 @@
+import random
+
+import pytest
+
+from relight.engine.block_pool import BlockPool
+from relight.engine.runner import Runner
+from relight.engine.scheduler import Scheduler, SchedulerConfig
+from relight.messages import Admit, Decoding, SequenceOutput
+from tests.support.engine import run_all, steps, tokens_of
+from tests.support.fake_engine import VOCAB, FakeExecutor, FakeMemory, expected_prompt_scores, expected_tokens
+
+BLOCK = 4
+
+
+def fake(blocks=100, **changes):
+    config = {"max_sequences": 8, "max_tokens": 64, "max_logit_rows": 8, "block_size": BLOCK} | changes
+    memory = FakeMemory(BLOCK)
+    pool = BlockPool(blocks, memory)
+    return Scheduler(SchedulerConfig(**config), pool), Runner(FakeExecutor(memory, pool), BLOCK)
+
+
+def random_request(rng, sequence_id, stems):
+    stem = rng.choice(stems)
+    prompt = stem[: rng.randint(0, len(stem))] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
+    decoding = Decoding(
+        max_tokens=rng.randint(0, 18),
+        seed=rng.randrange(3),
+        stop_token_ids=frozenset(rng.choices(range(VOCAB), k=rng.randint(0, 3))),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+    )
+    return Admit(sequence_id, prompt, decoding)
+
+
+def run_random_schedule(seed):
+    rng = random.Random(seed)
+    chunked = rng.random() < 0.8
+    scheduler, runner = fake(
+        blocks=rng.choice([12, 13, 16, 60]),  # the longest sequence needs 12
+        max_sequences=rng.randint(1, 8),
+        max_tokens=rng.randint(1, 30) if chunked else 48,
+        max_logit_rows=rng.randint(1, 10),
+        prefix_caching=rng.random() < 0.8,
+        chunked_prefill=chunked,
+    )
+    stems = [rng.choices(range(VOCAB), k=24) for _ in range(2)]
+    requests = [random_request(rng, index, stems) for index in range(20)]
+    outputs, aborted, arrivals = {request.sequence_id: [] for request in requests}, set(), requests[::-1]
+    while arrivals:
+        scheduler.add(arrivals.pop())
+        for count, step in enumerate(steps(scheduler, runner, overlap=seed % 2 == 1)):
+            assert count < 5000, "some request never ends"
+            for output in step:
+                assert output.sequence_id not in aborted
+                outputs[output.sequence_id].append(output)
+            while arrivals and rng.random() < 0.4:
+                scheduler.add(arrivals.pop())
+            if rng.random() < 0.03:
+                aborted.add(victim := rng.randrange(len(requests) - len(arrivals)))
+                scheduler.abort(victim)
+
+    for request in requests:
+        got, expected = outputs[request.sequence_id], expected_tokens(request.prompt_ids, request.decoding)
+        if request.sequence_id in aborted:
+            assert tokens_of(got) == expected[: len(tokens_of(got))]
+            continue
+        assert tokens_of(got) == expected
+        assert [bool(output.finish_reason) for output in got] == [False] * (len(got) - 1) + [True]
+        scored = request.decoding.prompt_logprobs is not None
+        scores = [score for output in got for score in output.prompt_scores]
+        assert scores == (expected_prompt_scores(request.prompt_ids) if scored else [])
+    assert scheduler.pool.available == scheduler.pool.size, "a block leaked"
+    return scheduler.preemptions
+
+
+def test_random_schedules_end_with_the_right_tokens_and_leak_nothing():
+    preemptions = 0
+    for seed in range(600):
+        print("seed", seed)
+        preemptions += run_random_schedule(seed)
+    assert preemptions > 100
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_prefix_shared_by_simultaneous_requests_is_computed_once(overlap):
+    scheduler, runner = fake(max_tokens=16)
+    prefix = list(range(40))
+    requests = [Admit(index, [*prefix, index], Decoding(max_tokens=1)) for index in range(6)]
+    outputs = run_all(scheduler, runner, requests, overlap=overlap)
+    assert runner.executor.tokens_run == len(prefix) + len(requests)
+    assert [got[0].cached_tokens for got in outputs.values()] == [0] + [40] * 5
+
+
+def test_requests_that_wait_for_a_prefix_go_on_when_its_owner_is_aborted():
+    scheduler, runner = fake(max_tokens=6, max_logit_rows=2)
+    scheduler.add(Admit(0, list(range(40)), Decoding(max_tokens=1, prompt_logprobs=0)))
+    scheduler.add(follower := Admit(1, list(range(41)), Decoding(max_tokens=3)))
+    running = steps(scheduler, runner)
+    assert {output.sequence_id for output in next(running)} == {0}
+    scheduler.abort(0)
+    assert tokens_of(output for step in running for output in step) == expected_tokens(
+        follower.prompt_ids, follower.decoding
+    )
+
+
+def test_a_long_prompt_shares_its_steps_with_running_streams():
+    scheduler, runner = fake(max_tokens=8)
+    scheduler.add(Admit(0, [1], Decoding(max_tokens=50)))
+    next(steps(scheduler, runner))
+    scheduler.add(Admit(1, list(range(30)), Decoding(max_tokens=1)))
+    assert [(chunk.sequence.id, chunk.end - chunk.start) for chunk in scheduler.plan()] == [(0, 1), (1, 7)]
+
+
+def test_commit_takes_several_tokens_and_cuts_them_at_a_stop():
+    scheduler, _ = fake()
+    scheduler.add(Admit(0, [1, 2], Decoding(max_tokens=9, stop_token_ids=frozenset([7]))))
+    (first,) = scheduler.commit(scheduler.plan(), [SequenceOutput(0, 0, [3, 4, 5])])
+    assert (first.token_ids, first.finish_reason) == ([3, 4, 5], None)
+    plan = scheduler.plan()
+    assert list(plan[0].token_ids) == [3, 4, 5]
+    (last,) = scheduler.commit(plan, [SequenceOutput(0, 3, [6, 7, 8])])
+    assert (last.token_ids, last.finish_reason) == ([6, 7], "stop")
+
+
+def test_the_pool_reuses_touched_memory_before_it_grows():
+    scheduler, runner = fake(prefix_caching=False)
+    for index in range(10):
+        run_all(scheduler, runner, [Admit(index, [index] * 10, Decoding(max_tokens=2))])
+    assert max(runner.executor.memory.slots) < 3 * BLOCK

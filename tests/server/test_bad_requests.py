@@ -1,0 +1,82 @@
+import pytest
+
+COMPLETION, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {COMPLETION: {"prompt": "hi"}, CHAT: {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 4}}
+SHARED = [
+    *(("temperature", value) for value in (-1, 2.1, "warm", [1], "nan")),
+    *(("top_p", value) for value in (0, 1.1)),
+    *(("n", value) for value in (0, 1.5, 10**6)),
+    *(("max_tokens", value) for value in (0, -1, 2048, 2**63, 10**30)),
+    *(("stop", value) for value in ("", [1], ["x"] * 65, "x" * 2000)),
+    *(("stop_token_ids", value) for value in ([-1], [301], "x")),
+    ("top_k", -2),
+    ("min_p", 2),
+    ("seed", 2**63),
+    ("repetition_penalty", 0),
+    ("presence_penalty", 3),
+    ("frequency_penalty", -3),
+    ("prompt_logprobs", 21),
+    ("stream_options", 3),
+    ("logit_bias", {"5": 1}),
+    ("response_format", {"type": "json_object"}),
+    ("tools", [{"type": "function"}]),
+]
+PROMPTS = [None, "x" * 3000, "x" * 5_000_000, [], [[]], [301], [-1], [2**70], [1, "a"], [1.5], {}, ["a"] * 1025]
+MESSAGES = [
+    None,
+    [],
+    "hi",
+    [{"content": "no role"}],
+    [{"role": "user", "content": 5}],
+    [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}],
+    [{"role": "user", "content": "x" * 3000}],
+]
+CASES = [
+    *((path, *case) for path in GOOD for case in SHARED),
+    *((COMPLETION, "prompt", value) for value in PROMPTS),
+    *((CHAT, "messages", value) for value in MESSAGES),
+    (COMPLETION, "logprobs", 21),
+    (CHAT, "top_logprobs", 1_000_000),
+    (CHAT, "top_logprobs", 2),
+    (CHAT, "max_completion_tokens", 0),
+]
+
+
+@pytest.mark.parametrize(("path", "field", "value"), CASES, ids=lambda value: str(value)[:20])
+def test_a_bad_field_is_named_in_a_400_before_any_stream_opens(tiny_server, path, field, value):
+    for stream in (False, True):
+        status, body = tiny_server.call(path, GOOD[path] | {field: value, "stream": stream})
+        assert (status, body["error"]["param"], body["error"]["code"]) == (400, field, 400)
+        assert len(body["error"]["message"]) < 300
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b'{"a":' * 100_000],
+    ids=lambda body: repr(body[:20]),
+)
+def test_a_body_that_is_not_a_json_object(tiny_server, body):
+    status, reply = tiny_server.call(COMPLETION, body)
+    assert (status, "JSON" in reply["error"]["message"]) == (400, True)
+
+
+def test_other_refusals_have_the_same_shape(tiny_server):
+    assert "Content-Type" in tiny_server.call(COMPLETION, b"{}", content_type="text/plain")[1]["error"]["message"]
+    assert tiny_server.call("/v1/nothing")[1]["error"]["code"] == 404
+    assert tiny_server.call(COMPLETION)[1]["error"]["code"] == 405
+    assert "32 MiB" in tiny_server.call(COMPLETION, b" " * (33 << 20))[1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1e-40, "top_p": 1e-40, "min_p": 1, "top_k": 2**62},
+        {"repetition_penalty": 1e-300, "seed": -(2**63)},
+        {"repetition_penalty": 1e300, "top_k": -1, "seed": -1},
+        {"unknown": {"a": 1}, "user": "me", "stop": None, "n": None, "tools": [], "logit_bias": {}, "best_of": 1},
+    ],
+)
+def test_extreme_and_neutral_values_are_served(tiny_server, fields):
+    status, body = tiny_server.call(COMPLETION, GOOD[COMPLETION] | fields | {"ignore_eos": True, "logprobs": 20})
+    assert (status, body["usage"]["completion_tokens"]) == (200, 16)
+    assert "Traceback" not in tiny_server.log

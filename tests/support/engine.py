@@ -1,0 +1,43 @@
+"""An engine's parts in the test's own process."""
+
+from relight.config.model import read_model_config
+from relight.config.settings import EngineSettings
+from relight.engine.segments import Keeper
+from relight.engine.startup import build_engine
+from relight.messages import Launch
+
+
+def build(folder, keeper=None, **settings):
+    launch = Launch(0, EngineSettings(model=str(folder), **settings), str(folder), read_model_config(folder), {})
+    scheduler, runner, _ = build_engine(launch, keeper or Keeper({}, None), lambda progress: None)
+    return scheduler, runner
+
+
+def steps(scheduler, runner, *, overlap=False):
+    """Runs until there is no work, and yields each commit's outputs. With overlap, a step is always in flight."""
+    in_flight = None
+    while scheduler.has_work or in_flight:
+        plan = scheduler.plan()
+        assert plan or in_flight, "there is work, but nothing was planned"
+        if plan:
+            runner.forward(plan)
+        outputs = scheduler.commit(*in_flight) if in_flight else []
+        in_flight = (plan, runner.sample(plan)) if plan else None
+        if in_flight and not overlap:
+            outputs, in_flight = scheduler.commit(*in_flight), None
+        yield outputs
+
+
+def run_all(scheduler, runner, requests, **options):
+    """Each request's outputs, by its id."""
+    outputs = {request.sequence_id: [] for request in requests}
+    for request in requests:
+        scheduler.add(request)
+    for step in steps(scheduler, runner, **options):
+        for output in step:
+            outputs[output.sequence_id].append(output)
+    return outputs
+
+
+def tokens_of(outputs):
+    return [token_id for output in outputs for token_id in output.token_ids]

@@ -1,0 +1,91 @@
+"""A real `relight serve` process on loopback."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+import psutil
+
+PATIENCE = 120  # bounds a test that has failed; nothing is timed
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def run_relight(*arguments, **options):
+    command = [sys.executable, "-m", "relight", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    def __init__(self, model, *flags, prefix=(), wait=True, **options):
+        self._scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self._scratch.name)
+        command = [*prefix, sys.executable, "-m", "relight", "serve", str(model), "--port", "0", *map(str, flags)]
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(command, **{"stderr": log, "start_new_session": True} | options)
+        if wait:
+            self.port = int(self.wait_for_log(r"Serving at http://127.0.0.1:(\d+)")[1])
+            self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="none", max_retries=0)
+            self.model = self.client.models.list().data[0].id
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if hasattr(self, "client"):
+            self.client.close()
+        self.process.kill()
+        self.process.wait()
+        self._scratch.cleanup()
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return wait_until(found, pattern)
+
+    def engine(self):
+        def alive():
+            return [child for child in psutil.Process(self.process.pid).children() if not is_gone(child)]
+
+        return wait_until(alive, "an engine")[0]
+
+    def send(self, path, body=None, content_type="application/json"):
+        """Returns the connection with the request sent and nothing read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, data, {"Content-Type": content_type})
+        return connection
+
+    def call(self, path, body=None, **options):
+        connection = self.send(path, body, **options)
+        response = connection.getresponse()
+        content = response.read()
+        connection.close()
+        return response.status, json.loads(content) if content else None

@@ -1,0 +1,78 @@
+import codecs
+
+import pytest
+import transformers
+
+from relight.errors import InvalidRequestError, StartupError
+from relight.front.hub import locate_model
+from relight.front.intake import Intake
+from relight.text.chat_template import load_chat_template
+from relight.text.tokenizer import Tokenizer
+
+CONVERSATIONS = [
+    [{"role": "user", "content": "Hi"}],
+    [
+        {"role": "system", "content": "Be brief.\n"},
+        {"role": "user", "content": "  What is 1234 + 5.5?\t<b>é 日本語 👩‍👩‍👧 {{ 1 + 1 }}"},
+        {"role": "assistant", "content": ""},
+        {"role": "user", "content": "def f():\r\n    return 1\n\n"},
+    ],
+]
+ELABORATE = """
+{%- set state = namespace(turns=0) %}
+{{- bos_token }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% set state.turns = state.turns + 1 %}
+    {% generation %}{{ message | tojson(indent=2) }}{% endgeneration %}
+{% endfor %}
+{{ state.turns }} {{ tools is none }} {{ mood }} {{ strftime_now('%%') }}
+"""
+
+
+def intake(model, template=None):
+    files = locate_model(str(model), None)
+    tokenizer = Tokenizer(files.folder)
+    return Intake(files, tokenizer, load_chat_template(files.folder, tokenizer, template), 2048, 0)
+
+
+@pytest.mark.parametrize("model", ["tiny_model", "real_model"])
+@pytest.mark.parametrize("template", [None, ELABORATE], ids=["own", "elaborate"])
+def test_token_ids_equal_those_of_transformers(model, template, request):
+    model = request.getfixturevalue(model)
+    reference, ours = transformers.AutoTokenizer.from_pretrained(model), intake(model, template)
+    for messages in CONVERSATIONS:
+        for prompted in (True, False):
+            expected = reference.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=prompted, mood="calm", return_dict=False
+            )
+            got = ours.chat_prompt(messages, add_generation_prompt=prompted, variables={"mood": "calm"})
+            assert got.token_ids == expected
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode(),
+        lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+)
+def test_a_template_file_reads_the_same_however_it_was_saved(tiny_model, tmp_path, save):
+    (path := tmp_path / "my template.jinja").write_bytes(save("é\n{{ messages[0].content }}\n"))
+    assert intake(tiny_model, str(path)).chat_prompt(CONVERSATIONS[0]).text == "é\nHi"
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [("{{ raise_exception('Roles must alternate') }}", "must alternate"), ("{{ ''.__class__.__mro__ }}", "unsafe")],
+)
+def test_a_template_that_fails_refuses_the_request(tiny_model, template, words):
+    with pytest.raises(InvalidRequestError, match=words):
+        intake(tiny_model, template).chat_prompt(CONVERSATIONS[0])
+
+
+@pytest.mark.parametrize(("template", "words"), [("typo.jinja", "neither a file"), ("a\n{% if %}", "line 2")])
+def test_an_unusable_template_stops_the_start(tiny_model, template, words):
+    with pytest.raises(StartupError, match=words):
+        intake(tiny_model, template)
