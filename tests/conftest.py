@@ -6,6 +6,13 @@ from tests.support.server import Server
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _crash_reports_stay_out_of_the_home_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A random Llama with odd sizes. Its tokens are mostly single bytes, so its output splits characters."""

@@ -19,3 +19,15 @@ class InvalidRequestError(RelightError, ValueError):
 
 class EngineError(RelightError):
     """The engine could not finish a request."""
+
+
+class PoisonError(EngineError):
+    """The request itself crashes the engine, so sending it again is of no use."""
+
+
+class UnavailableError(EngineError):
+    """relight is stopping, or has given up on its engine."""
+
+
+class OverloadedError(EngineError):
+    """The waiting queue is full."""

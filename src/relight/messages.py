@@ -43,14 +43,30 @@ class Score(Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
+class Capacity(Struct, frozen=True):
+    max_model_len: int
+    max_sequences: int
+    step_tokens: int
+    logit_rows: int
+    blocks: int
+
+
+class Precedent(Struct, frozen=True):
+    """What the first engine worked out. Later ones follow it, and so need neither the files nor a new plan."""
+
+    capacity: Capacity
+    weight_dtypes: list[str]
+
+
 class Launch(Message):
     """The first message to an engine."""
 
-    generation: int
     settings: EngineSettings
     folder: str
     model: ModelConfig
     segments: dict[str, int]  # inherited descriptors of the memory that earlier engines left, by key
+    precedent: Precedent | None = None
+    shrink: bool = False  # the last engine ran out of memory
 
 
 class Admit(Message):
@@ -67,6 +83,12 @@ class Abort(Message):
     sequence_id: int
 
 
+class Rerun(Message):
+    """Runs exactly one step: each sequence from a start position to an end. Then the engine exits."""
+
+    chunks: list[tuple[Admit, int, int]]
+
+
 class Loading(Message):
     done_bytes: int
     total_bytes: int
@@ -74,11 +96,10 @@ class Loading(Message):
 
 class Ready(Message):
     kernels: str
-    max_model_len: int
-    max_num_batched_tokens: int
+    precedent: Precedent
     weight_bytes: int
-    kv_cache_tokens: int
     kv_cache_bytes: int
+    operations: list[str]  # the names for the index in the PROGRESS_KEY segment
     notes: list[str]
 
 
@@ -95,18 +116,39 @@ class SequenceOutput(Struct, array_like=True):
     scores: list[Score] = []
     prompt_offset: int = 0  # score 0 is that of the prompt's second token
     prompt_scores: list[Score] = []
-    cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
 
 
+class StepStarted(Message):
+    """Sent before a step runs, so that the front knows the batch even if the engine never speaks again."""
+
+    chunks: list[tuple[int, int, int]]  # sequence id, start position, end position
+
+
 class StepDone(Message):
-    generation: int
     outputs: list[SequenceOutput]
+    seconds: float
 
 
-ToEngine = Launch | Admit | Abort
-ToFront = Loading | Ready | StartupFailed | StepDone
+class Refused(Message):
+    """The engine could not take a sequence in."""
+
+    sequence_id: int
+    error: str
+
+
+class Idle(Message):
+    """Sent by the main loop itself, every IDLE_SECONDS while it has no work."""
+
+
+ToEngine = Launch | Admit | Abort | Rerun
+ToFront = Loading | Ready | StartupFailed | StepStarted | StepDone | Refused | Idle
+
+IDLE_SECONDS = 1.0
+OUT_OF_MEMORY_STATUS = 71  # an engine's exit status when an allocation failed
+KV_KEY = "kv"  # the segment that holds the KV pool
+PROGRESS_KEY = "progress"  # one int64: the index of the operation that is running, or -1
 
 _LENGTH_BYTES = 4
 _encoder = msgspec.msgpack.Encoder()

@@ -1,10 +1,12 @@
 import re
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import asdict
 
+from relight import machine
 from relight.config.model import ModelConfig, PlainRope
 from relight.config.settings import EngineSettings
-from relight.engine import machine
 from relight.engine.capacity import plan_capacity
 from relight.errors import StartupError
 
@@ -26,7 +28,8 @@ BLOCK = 16 * 128 * 1024
 
 def plan(available=64 * GIB, **settings):
     settings = EngineSettings(model="m", **settings)
-    return plan_capacity(settings, LLAMA_8B, weight_bytes=15 * GIB, block_bytes=BLOCK, available=available)
+    capacity, notes = plan_capacity(settings, LLAMA_8B, weight_bytes=15 * GIB, block_bytes=BLOCK, available=available)
+    return SimpleNamespace(**asdict(capacity), notes=notes)
 
 
 def test_the_pool_defaults_to_half_of_what_the_weights_leave():
@@ -72,6 +75,7 @@ CGROUPS = {
         "sys/fs/cgroup/pod/memory.max": "9000\n",
         "sys/fs/cgroup/pod/memory.current": "5000\n",
         "sys/fs/cgroup/pod/memory.stat": "anon 4000\nactive_file 400\ninactive_file 600\n",
+        "sys/fs/cgroup/pod/app/memory.events": "oom 4\noom_kill 3\n",
         "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
     },
     "version 1, in a container that sees only its own group": {
@@ -79,6 +83,7 @@ CGROUPS = {
         "sys/fs/cgroup/memory/memory.limit_in_bytes": "9000\n",
         "sys/fs/cgroup/memory/memory.usage_in_bytes": "5000\n",
         "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_active_file 400\ntotal_inactive_file 600\n",
+        "sys/fs/cgroup/memory/memory.oom_control": "oom_kill_disable 0\noom_kill 3\n",
         "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000\n",
         "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
     },
@@ -92,3 +97,4 @@ def test_cgroup_limits_bound_memory_and_cores(files, tmp_path):
         (tmp_path / name).write_text(content)
     assert machine.available_memory(tmp_path) == 5000
     assert machine.usable_cores(tmp_path) == 1
+    assert machine.out_of_memory_kills(tmp_path) == 3

@@ -70,6 +70,6 @@ def test_logits_are_identical_whatever_the_batch_chunks_threads_cache_or_preempt
         assert {key: tokens_of(got) for key, got in outputs.items()} == expected
         assert mixed.logits == alone.logits
         preemptions += scheduler.preemptions
-        cache_hits += sum(got[-1].cached_tokens > 0 for got in outputs.values())
+        cache_hits += sum(got.cached_tokens > 0 for got in outputs.values())
     assert preemptions > 0
     assert cache_hits > 0

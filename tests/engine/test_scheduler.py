@@ -87,7 +87,7 @@ def test_a_prefix_shared_by_simultaneous_requests_is_computed_once(overlap):
     requests = [Admit(index, [*prefix, index], Decoding(max_tokens=1)) for index in range(6)]
     outputs = run_all(scheduler, runner, requests, overlap=overlap)
     assert runner.executor.tokens_run == len(prefix) + len(requests)
-    assert [got[0].cached_tokens for got in outputs.values()] == [0] + [40] * 5
+    assert [got.cached_tokens for got in outputs.values()] == [0] + [40] * 5
 
 
 def test_requests_that_wait_for_a_prefix_go_on_when_its_owner_is_aborted():

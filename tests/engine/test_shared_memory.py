@@ -16,7 +16,7 @@ class RecordingKeeper(Keeper):
 
     def keep(self, key, segment):
         super().keep(key, segment)
-        assert self.kept.setdefault(key.split("/")[0], segment) is segment, "a segment was made twice"
+        assert self.kept.setdefault(key, segment) is segment, "a segment was made twice"
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])
@@ -24,7 +24,7 @@ def test_a_new_engine_takes_over_the_weights_and_the_prefix_cache(tiny_model, ke
     keeper = RecordingKeeper()
     first = run_all(*build(tiny_model, keeper, kernels=kernels), [REQUEST])[0]
     second = run_all(*build(tiny_model, keeper, kernels=kernels), [REQUEST])[0]
-    assert (first[0].cached_tokens, second[0].cached_tokens) == (0, 96)
+    assert (first.cached_tokens, second.cached_tokens) == (0, 96)
     assert tokens_of(second) == tokens_of(first)
 
 
@@ -34,7 +34,7 @@ def test_a_damaged_block_is_computed_again(tiny_model):
     stride = 64 + 2 * 2 * 16 * (18 + 32) * 2
     os.pwrite(keeper.kept["kv"].descriptor, b"\x55" * 500, 2 * stride + 1000)
     second = run_all(*build(tiny_model, keeper), [REQUEST])[0]
-    assert second[0].cached_tokens == 32
+    assert second.cached_tokens == 32
     assert tokens_of(second) == tokens_of(first)
 
 

@@ -1,5 +1,7 @@
 """An engine's parts in the test's own process."""
 
+from types import SimpleNamespace
+
 from relight.config.model import read_model_config
 from relight.config.settings import EngineSettings
 from relight.engine.segments import Keeper
@@ -8,7 +10,7 @@ from relight.messages import Launch
 
 
 def build(folder, keeper=None, **settings):
-    launch = Launch(0, EngineSettings(model=str(folder), **settings), str(folder), read_model_config(folder), {})
+    launch = Launch(EngineSettings(model=str(folder), **settings), str(folder), read_model_config(folder), {})
     scheduler, runner, _ = build_engine(launch, keeper or Keeper({}, None), lambda progress: None)
     return scheduler, runner
 
@@ -28,12 +30,23 @@ def steps(scheduler, runner, *, overlap=False):
         yield outputs
 
 
+class Outputs(list):
+    cached_tokens = None
+
+
 def run_all(scheduler, runner, requests, **options):
     """Each request's outputs, by its id."""
-    outputs = {request.sequence_id: [] for request in requests}
+    outputs = {request.sequence_id: Outputs() for request in requests}
+
+    def forward(plan):
+        for chunk in plan:
+            if outputs[chunk.sequence.id].cached_tokens is None:
+                outputs[chunk.sequence.id].cached_tokens = chunk.start
+        runner.forward(plan)
+
     for request in requests:
         scheduler.add(request)
-    for step in steps(scheduler, runner, **options):
+    for step in steps(scheduler, SimpleNamespace(forward=forward, sample=runner.sample), **options):
         for output in step:
             outputs[output.sequence_id].append(output)
     return outputs

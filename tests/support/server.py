@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,6 +37,16 @@ def is_gone(process):
         return True
 
 
+def engine_of(front):
+    def engines():
+        try:
+            return [each for each in front.children(recursive=True) if "relight.engine" in each.cmdline()]
+        except psutil.NoSuchProcess:
+            return []
+
+    return wait_until(engines, "an engine")[0]
+
+
 class Server:
     def __init__(self, model, *flags, prefix=(), wait=True, **options):
         self._scratch = tempfile.TemporaryDirectory()
@@ -43,9 +55,12 @@ class Server:
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, **{"stderr": log, "start_new_session": True} | options)
         if wait:
-            self.port = int(self.wait_for_log(r"Serving at http://127.0.0.1:(\d+)")[1])
-            self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="none", max_retries=0)
-            self.model = self.client.models.list().data[0].id
+            self.connect(int(self.wait_for_log(r"Serving at http://127.0.0.1:(\d+)")[1]))
+
+    def connect(self, port):
+        self.port = port
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        self.model = self.client.models.list().data[0].id
 
     def __enter__(self):
         return self
@@ -53,7 +68,8 @@ class Server:
     def __exit__(self, *_):
         if hasattr(self, "client"):
             self.client.close()
-        self.process.kill()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self._scratch.cleanup()
 
@@ -71,10 +87,7 @@ class Server:
         return wait_until(found, pattern)
 
     def engine(self):
-        def alive():
-            return [child for child in psutil.Process(self.process.pid).children() if not is_gone(child)]
-
-        return wait_until(alive, "an engine")[0]
+        return engine_of(psutil.Process(self.process.pid))
 
     def send(self, path, body=None, content_type="application/json"):
         """Returns the connection with the request sent and nothing read."""

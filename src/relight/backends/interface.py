@@ -45,6 +45,12 @@ class Limits:
 class Executor(Protocol):
     """One loaded model. Rows are those of the last forward pass's logits."""
 
+    def report_progress(self, into: NDArray[np.int64]) -> list[str]:
+        """Keeps the running operation's index in into[0] from now on, and returns the operations' names.
+
+        A back end whose Python stack already shows the operation returns none.
+        """
+
     def forward(self, step: Step) -> None: ...
 
     def sample(self, rows: list[SampleRow]) -> list[int]:
@@ -57,7 +63,6 @@ class Executor(Protocol):
 
 
 class Backend(Protocol):
-    layout: str  # memory that one engine packed suits another with the same layout
     description: str
 
     def packed_bytes(self, weight: Weight, dtype: Dtype) -> int: ...

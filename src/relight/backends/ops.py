@@ -15,6 +15,10 @@ class Weight:
     gated: bool = False  # the two parts are the gate and the up half of a gated activation
 
     @property
+    def name(self) -> str:
+        return self.parts[0][0]
+
+    @property
     def outputs(self) -> int:
         return sum(outputs for _, outputs in self.parts)
 

@@ -4,12 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from relight.cli import serve
+from relight.cli import bench, replay, serve
 from relight.cli.flags import normalize
 from relight.errors import RelightError
 from relight.version import __version__
 
-_COMMANDS = {"serve": serve}
+_COMMANDS = {"serve": serve, "replay": replay, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,10 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     values = vars(parser.parse_args(normalize(sys.argv[1:] if arguments is None else arguments)))
     try:
-        _COMMANDS[values.pop("command")].run(values)
+        status: int = _COMMANDS[values.pop("command")].run(values)
     except RelightError as error:
         print(f"relight: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status

@@ -1,6 +1,8 @@
 """Serve a model over an OpenAI-compatible API."""
 
 import argparse
+import os
+import signal
 from collections.abc import Mapping
 
 from relight.cli.flags import add_flags, settings_from
@@ -13,16 +15,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ServerSettings)
 
 
-def run(values: Mapping[str, object]) -> None:
+def run(values: Mapping[str, object]) -> int:
+    # Until the server takes these over there is nothing to finish, and a download's threads shouldn't be waited for.
+    # As PID 1, a process without a handler would not stop at all.
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda *_: os._exit(0))
+
     import asyncio
     import logging
 
+    from relight.cli.stderr import detach_stderr
     from relight.front.hub import locate_model
     from relight.server.listener import listen
     from relight.server.run import serve
 
     engine, server = settings_from(values, EngineSettings), settings_from(values, ServerSettings)
+    detach_stderr()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("relight").setLevel(logging.INFO)
     with listen(server.host, server.port) as listener:
-        asyncio.run(serve(engine, server, locate_model(engine.model, engine.revision), listener))
+        files = locate_model(engine.model, engine.revision)
+        try:
+            return asyncio.run(serve(engine, server, files, listener))
+        finally:
+            for stop in (signal.SIGTERM, signal.SIGINT):  # a late one must not change the exit status
+                signal.signal(stop, signal.SIG_IGN)

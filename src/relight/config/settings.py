@@ -51,6 +51,15 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="CPU threads for the kernels (default: the physical cores that this process may use)"),
     ] = None
+    max_restarts: Annotated[
+        int, Meta(description="engine restarts in a row, with no progress between them, before giving up", ge=0)
+    ] = 5
+    crash_report_dir: Annotated[
+        str | None, Meta(description="where crash reports go (default: ~/.local/state/relight/crashes)")
+    ] = None
+    crash_report_tokens: Annotated[
+        bool, Meta(description="put the failing batch's tokens in crash reports, which `relight replay` needs")
+    ] = False
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
@@ -61,6 +70,10 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     served_model_name: Annotated[
         list[str], Meta(description="names that requests may use; replies carry the first (default: MODEL)")
     ] = []
+    max_waiting_seqs: Annotated[Count, Meta(description="queued sequences, beyond which requests get a 429")] = 4096
+    shutdown_timeout: Annotated[
+        float, Meta(description="seconds that running requests get to finish after SIGTERM or Ctrl-C", ge=0, le=1e6)
+    ] = 30
 
 
 Settings = TypeVar("Settings", bound=Struct)

@@ -1,48 +1,75 @@
 """Started by the front as `python -m relight.engine CHANNEL KEEPER LIFELINE`, with those inherited descriptors."""
 
 import contextlib
+import errno
 import faulthandler
 import gc
+import os
 import signal
 import socket
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from relight.engine.channel import Channel
 from relight.engine.lifeline import die_with_front
 from relight.errors import StartupError
-from relight.messages import Launch, StartupFailed
+from relight.messages import OUT_OF_MEMORY_STATUS, Launch, StartupFailed
 
 
-def main(channel_descriptor: int, keeper_descriptor: int, lifeline: int) -> None:
-    # The front decides when to stop, even if a service manager signals every process.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)
-    die_with_front(lifeline)
-    faulthandler.enable()
-    with contextlib.suppress(OSError):  # when memory runs out, the kernel should pick the engine before the front
-        Path("/proc/self/oom_score_adj").write_text("1000")
-
-    from relight.engine.loop import run_forever
+def main(channel_descriptor: int, keeper_descriptor: int, lifeline: int) -> NoReturn:
+    _prepare_process(lifeline)
+    from relight.engine.loop import EngineLoop
     from relight.engine.segments import Keeper
     from relight.engine.startup import build_engine
 
     channel = Channel(socket.socket(fileno=channel_descriptor))
-    while not (messages := channel.receive(timeout=None)):
-        pass
-    launch = messages[0]
-    if len(messages) > 1 or not isinstance(launch, Launch):
-        raise RuntimeError("An engine takes one Launch, and nothing else until it is ready.")
+    if not isinstance(launch := channel.receive_one(), Launch):
+        raise TypeError("An engine's first message must be a Launch.")
     try:
         keeper = Keeper(launch.segments, socket.socket(fileno=keeper_descriptor))
         scheduler, runner, ready = build_engine(launch, keeper, channel.send)
     except StartupError as error:
         channel.send(StartupFailed(str(error)))
-        raise SystemExit(1) from None
+        os._exit(1)
     gc.freeze()  # what exists now is never garbage, so later collections needn't walk it
     channel.send(ready)
-    run_forever(launch.generation, channel, scheduler, runner)
+    loop = EngineLoop(channel, scheduler, runner)
+    while True:
+        loop.turn()
+
+
+def _prepare_process(lifeline: int) -> None:
+    # The front decides when to stop, even if a service manager signals every process.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    die_with_front(lifeline)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, chain=True)  # the watchdog's way to ask where we hang, and end us
+    tunings = {
+        "oom_score_adj": "1000",  # when memory runs out, the kernel should pick the engine before the front
+        "coredump_filter": "0x11",  # writing the weights and the KV pool into a core dump would hold up recovery
+    }
+    for name, value in tunings.items():
+        with contextlib.suppress(OSError):
+            Path("/proc/self", name).write_text(value)
+
+
+def _die(error: Exception) -> NoReturn:
+    """Prints an exception the way that faulthandler prints a signal, so that the front reads only one form."""
+    lines, trace = [], error.__traceback__
+    while trace:
+        code = trace.tb_frame.f_code
+        lines.append(f'  File "{code.co_filename}", line {trace.tb_lineno} in {code.co_name}')
+        trace = trace.tb_next
+    summary = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
+    print(f"Fatal Python error: {summary[:500]}", *reversed(lines), sep="\n", file=sys.stderr, flush=True)
+    out_of_memory = isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.ENOMEM, errno.ENOSPC)
+    os._exit(OUT_OF_MEMORY_STATUS if out_of_memory else 1)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    try:
+        main(*map(int, sys.argv[1:]))
+    except Exception as error:
+        _die(error)

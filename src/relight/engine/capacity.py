@@ -1,10 +1,9 @@
 """Works out the context, step size and KV pool that fit, before any weight is loaded."""
 
-from dataclasses import dataclass
-
 from relight.config.model import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.errors import StartupError
+from relight.messages import Capacity
 from relight.units import format_bytes
 
 _DEFAULT_STEP_TOKENS = 512  # on a CPU, a larger step is no more efficient, and it holds up the streams for longer
@@ -12,19 +11,10 @@ _MIN_LOGIT_ROWS = 128  # enough to score a prompt at full speed
 _PROCESS_BYTES = 128 << 20  # for the two interpreters to grow into
 
 
-@dataclass(frozen=True)
-class Capacity:
-    max_model_len: int
-    step_tokens: int
-    logit_rows: int
-    blocks: int
-    notes: list[str]
-
-
 def plan_capacity(
     settings: EngineSettings, model: ModelConfig, *, weight_bytes: int, block_bytes: int, available: int
-) -> Capacity:
-    """`available` is the memory for everything: weights, working buffers and the pool."""
+) -> tuple[Capacity, list[str]]:
+    """`available` is the memory for weights, working buffers and the pool. Also returns notes for the operator."""
     requested = settings.max_model_len if isinstance(settings.max_model_len, int) else None
     if requested and requested > model.max_position_embeddings:
         raise StartupError(
@@ -65,7 +55,20 @@ def plan_capacity(
             raise StartupError(f"{shortage}. Use --max-model-len {fitting} or less, or give the cache more memory.")
         notes.append(f"{shortage}, so the context is {fitting:,} tokens.")
         context = fitting
-    return Capacity(context, step_tokens, min(logit_rows, step_tokens), blocks, notes)
+    return Capacity(context, settings.max_num_seqs, step_tokens, min(logit_rows, step_tokens), blocks), notes
+
+
+def shrink_capacity(capacity: Capacity, settings: EngineSettings, blocks_taken: int) -> tuple[Capacity, list[str]]:
+    """Halves the batch, and the memory that the pool had taken. The context stays, as requests were admitted to it."""
+    context = capacity.max_model_len
+    sequences = max(capacity.max_sequences // 2, 1)
+    tokens = max(capacity.step_tokens // 2, sequences, 1 if settings.enable_chunked_prefill else context)
+    blocks = max(min(blocks_taken, capacity.blocks) // 2, -(-context // settings.block_size))
+    note = (
+        f"To save memory, the engine now runs {sequences:,} sequences and {tokens:,} tokens a step, "
+        f"with a KV cache of {blocks * settings.block_size:,} tokens."
+    )
+    return Capacity(context, sequences, tokens, max(capacity.logit_rows // 2, 1), blocks), [note]
 
 
 def _step_tokens(settings: EngineSettings, context: int) -> int:

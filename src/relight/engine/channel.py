@@ -12,6 +12,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._reader: FrameReader[ToEngine] = FrameReader(ToEngine)
+        self._held = b""
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
 
@@ -27,5 +28,17 @@ class Channel:
             wait = 0
         return messages
 
+    def receive_one(self) -> ToEngine:
+        """For a message that the front sends alone, and then waits for an answer to."""
+        while not (messages := self.receive(timeout=None)):
+            pass
+        (message,) = messages
+        return message
+
+    def hold(self, message: ToFront) -> None:
+        """It goes out with the next message, so that the front is woken once for both."""
+        self._held += frame(message)
+
     def send(self, message: ToFront) -> None:
-        self._socket.sendall(frame(message))
+        self._socket.sendall(self._held + frame(message))
+        self._held = b""

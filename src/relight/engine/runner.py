@@ -12,6 +12,14 @@ from relight.messages import Score, SequenceOutput
 
 _NOTHING = np.empty(0, np.int32)
 _NOT_FINITE_ERROR = "The model produced a NaN or an infinity for this request."
+_GREEDY = SampleRow(0, 0.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, _NOTHING, _NOTHING)
+
+
+def request_error(error: Exception) -> str:
+    """Words for an exception in code that served one request only. Running out of memory is no request's fault."""
+    if isinstance(error, MemoryError):
+        raise error
+    return f"The engine failed on this request with {type(error).__name__}: {error}"
 
 
 def describe_step(plan: Plan, block_size: int) -> Step:
@@ -55,7 +63,12 @@ class Runner:
                 to_score.append((result, result.prompt_scores, what))
             row += chunk.end - chunk.logits_start
             if chunk.samples:
-                to_sample.append((chunk, result, _sample_row(sequence, row - 1, chunk.end)))
+                try:
+                    how = _sample_row(sequence, row - 1, chunk.end)
+                except Exception as error:
+                    result.error = request_error(error)
+                    how = _GREEDY._replace(row=row - 1)  # the next step may refer to later samples by their number
+                to_sample.append((chunk, result, how))
 
         token_ids = self.executor.sample([how for _, _, how in to_sample])
         for (chunk, result, how), token_id in zip(to_sample, token_ids, strict=True):

@@ -121,8 +121,6 @@ class Scheduler:
             self.pool.share(cached)
             sequence.blocks.extend(cached + [self.pool.allocate() for _ in range(fresh)])
             sequence.published, sequence.planned = len(cached), len(cached) * size
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
             for prefix in prefixes[len(cached) :]:
                 self._coming.setdefault(prefix, sequence)
             self._take_chunk(sequence, budget, plan)
@@ -147,7 +145,6 @@ class Scheduler:
 
     def _accept(self, chunk: Chunk, result: SequenceOutput) -> None:
         sequence = chunk.sequence
-        result.cached_tokens = sequence.cached_tokens or 0
         sequence.prompt_scores_done += len(result.prompt_scores)
         if chunk.completes:
             if sequence.planned == chunk.end:  # else the step in flight has sampled from it again

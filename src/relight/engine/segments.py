@@ -95,7 +95,7 @@ def _mmap(address: int | None, length: int, protection: int, flags: int, descrip
 
 
 class Keeper:
-    """The engine's view of the process that holds its segments open."""
+    """The engine's view of the process that holds its segments open. Each engine of a front has the same layout."""
 
     def __init__(self, inherited: Mapping[str, int], channel: socket.socket | None) -> None:
         self._segments = {key: Segment(descriptor) for key, descriptor in inherited.items()}
@@ -103,6 +103,11 @@ class Keeper:
 
     def find(self, key: str) -> Segment | None:
         return self._segments.get(key)
+
+    def find_or_create(self, key: str) -> Segment:
+        if key not in self._segments:
+            self.keep(key, Segment.create(key))
+        return self._segments[key]
 
     def keep(self, key: str, segment: Segment) -> None:
         self._segments[key] = segment

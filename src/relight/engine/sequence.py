@@ -19,7 +19,6 @@ class Sequence:
         self.planned = 0  # positions that are cached, or will be when the step in flight ends
         self.published = 0  # leading blocks that have been offered to the prefix cache
         self.pending_sample: int | None = None  # its number among the samples of the step in flight
-        self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self._prefixes: list[bytes] = []
 
     @property

@@ -2,23 +2,29 @@
 
 import asyncio
 import logging
-import os
+import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from relight.config.sampling import SamplingParams
 from relight.config.settings import EngineSettings
-from relight.errors import EngineError, StartupError
-from relight.front.engine_process import EngineProcess, Exit
+from relight.errors import RelightError, UnavailableError
+from relight.front import crash_report
 from relight.front.generation import Generation, Prompt
 from relight.front.hub import ModelFiles
 from relight.front.intake import Intake
+from relight.front.launcher import Launcher
 from relight.front.progress import progress_bar
-from relight.front.supervisor import Supervisor
-from relight.messages import Launch, Loading, Ready, StartupFailed, StepDone, ToFront
+from relight.front.recovery.incident import Incident
+from relight.front.recovery.supervisor import Supervisor
+from relight.front.recovery.watchdog import step_sizer
+from relight.messages import Loading, Ready, ToFront
 from relight.text.chat_template import ChatTemplate, load_chat_template
 from relight.text.tokenizer import Tokenizer
 
 log = logging.getLogger("relight")
+_TICK_SECONDS = 0.25
 
 
 class Front:
@@ -29,51 +35,90 @@ class Front:
 
     def __init__(self, settings: EngineSettings, files: ModelFiles) -> None:
         self._settings, self._files = settings, files
-        self._segments: dict[str, int] = {}
-        self._started: asyncio.Future[Ready | StartupFailed] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self._launcher = Launcher(settings, files)
+        self.send, self.kill, self.activity = self._launcher.send, self._launcher.kill, self._launcher.activity
         self._on_loading: Callable[[int, int], None] = lambda done, total: None
-        self._process = EngineProcess(self._segments, self._on_message, self._on_exit)
-        self._process.send(Launch(0, settings, str(files.folder), files.config, self._segments))
-        self.supervisor = Supervisor(self._process.send)
-        self.failed = asyncio.Event()
+        self._settled = asyncio.Event()  # the start has succeeded or failed
+        self.given_up: asyncio.Future[RelightError] = self._loop.create_future()
+        self.supervisor = Supervisor(self, time.monotonic, step_sizer(files.config), settings.max_restarts)
+        self._tick()
 
     async def wait_until_ready(self) -> None:
         await asyncio.sleep(0)  # lets the launch message go out
         with progress_bar("Loading weights", in_bytes=True) as self._on_loading:
             tokenizer, template = await asyncio.to_thread(self._load_text)
-            outcome = await self._started
-        if isinstance(outcome, StartupFailed):
-            raise StartupError(outcome.reason)
-        for note in outcome.notes:
-            log.warning(note)
-        self.engine = outcome
-        self.intake = Intake(self._files, tokenizer, template, outcome.max_model_len, self._settings.seed)
+            await self._settled.wait()
+        self._on_loading = lambda done, total: None
+        if self.given_up.done():
+            raise self.given_up.result()
+        self._log_notes()
+        max_model_len = self.engine.precedent.capacity.max_model_len
+        self.intake = Intake(self._files, tokenizer, template, max_model_len, self._settings.seed)
 
-    def generate(self, prompts: list[Prompt], params: SamplingParams) -> Generation:
+    def generate(self, request_id: str, prompts: list[Prompt], params: SamplingParams) -> Generation:
         """Starts n choices for each prompt, or none if any is refused."""
+        if self.supervisor.failure:
+            raise self.supervisor.failure.with_traceback(None)
         checked = [(prompt, self.intake.decoding(prompt, params)) for prompt in prompts]
-        return Generation(self.supervisor, self.intake.tokenizer, checked, params)
+        return Generation(request_id, self.supervisor, self.intake.tokenizer, checked, params)
 
     def close(self) -> None:
-        self.supervisor.fail(EngineError("relight has been shut down."))
-        self._process.close()
-        while self._segments:
-            os.close(self._segments.popitem()[1])
+        self._timer.cancel()
+        self.supervisor.end(UnavailableError("relight shut down before this request was finished."))
+        self._launcher.close()
+        self.on_given_up(UnavailableError("relight has been shut down."))
+
+    # The supervisor's host.
+
+    def launch(self, generation: int, *, wipe_cache: bool, shrink: bool) -> None:
+        on_message, on_death = partial(self._on_message, generation), partial(self.supervisor.on_death, generation)
+        self._launcher.launch(on_message, on_death, wipe_cache=wipe_cache, shrink=shrink)
+
+    def report(self, incident: Incident) -> None:
+        report = crash_report.build_report(
+            incident, self._settings, self.engine.kernels, self.engine.precedent.capacity
+        )
+        path = crash_report.new_report_path(self._settings)
+        log.error("%s", crash_report.log_entry(report, path))
+        self._loop.run_in_executor(None, _save, report, path)  # a slow disk must not hold up the recovery
+
+    def warn(self, text: str) -> None:
+        log.warning("%s", text)
+
+    def on_started(self) -> None:
+        self._settled.set()
+
+    def on_given_up(self, error: RelightError) -> None:
+        if not self.given_up.done():
+            self.given_up.set_result(error)
+        self._settled.set()
+
+    def _on_message(self, generation: int, message: ToFront) -> None:
+        if isinstance(message, Loading):
+            self._on_loading(message.done_bytes, message.total_bytes)
+        elif isinstance(message, Ready):
+            self.engine = message
+            if self._settled.is_set():
+                log.info("Engine %d has taken over.", generation)
+                self._log_notes()
+        self.supervisor.on_message(generation, message)
+
+    def _log_notes(self) -> None:
+        for note in self.engine.notes:
+            self.warn(note)
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
+        self.supervisor.tick()
 
     def _load_text(self) -> tuple[Tokenizer, ChatTemplate | None]:
         tokenizer = Tokenizer(self._files.folder)
         return tokenizer, load_chat_template(self._files.folder, tokenizer, self._settings.chat_template)
 
-    def _on_message(self, message: ToFront) -> None:
-        if isinstance(message, StepDone):
-            self.supervisor.on_step(message)
-        elif isinstance(message, Loading):
-            self._on_loading(message.done_bytes, message.total_bytes)
-        elif not self._started.done():
-            self._started.set_result(message)
 
-    def _on_exit(self, ending: Exit) -> None:
-        if not self._started.done():
-            self._started.set_result(StartupFailed(f"The engine died while starting: {ending.cause}"))
-        self.supervisor.fail(EngineError(f"The engine died: {ending.cause}"))
-        self.failed.set()
+def _save(report: crash_report.CrashReport, path: Path) -> None:
+    try:
+        crash_report.write_report(report, path)
+    except OSError as error:
+        log.warning("The crash report could not be written (%s). Choose another --crash-report-dir.", error)

@@ -8,34 +8,36 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 from relight.messages import FrameReader, ToEngine, ToFront, frame
 
 _READ_BYTES = 1 << 16
 _KEPT_OUTPUT_BYTES = 16 << 10
+_STACK_DUMP_SECONDS = 0.5
+_REAP_SECONDS = 5
+
+_lifelines: set[int] = set()
 
 
-@dataclass(frozen=True)
-class Exit:
-    code: int  # negative for a signal
-    output: str  # the end of what the process printed
+def _drop_lifelines() -> None:
+    """A forked copy of the user's program must not keep our engines alive."""
+    while _lifelines:
+        os.close(_lifelines.pop())
 
-    @property
-    def cause(self) -> str:
-        if self.code >= 0:
-            last_line = self.output.strip().rpartition("\n")[2]
-            return last_line or f"it exited with status {self.code}"
-        with contextlib.suppress(ValueError):
-            return f"{signal.Signals(-self.code).name} ({signal.strsignal(-self.code)})"
-        return f"signal {-self.code}"
+
+os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class EngineProcess:
     def __init__(
-        self, segments: dict[str, int], on_message: Callable[[ToFront], None], on_exit: Callable[[Exit], None]
+        self, segments: dict[str, int], on_message: Callable[[ToFront], None], on_exit: Callable[[int, str], None]
     ) -> None:
-        """The engine inherits the descriptors in `segments`, and any that it hands over are added there."""
+        """The engine inherits the descriptors in `segments`, and any that it hands over are added there.
+
+        `on_exit` gets the exit status, which is negative for a signal, and the end of what the process printed.
+        """
         self._loop = asyncio.get_running_loop()
         self._segments, self._on_message, self._on_exit = segments, on_message, on_exit
         self._reader: FrameReader[ToFront] = FrameReader(ToFront)
@@ -47,7 +49,9 @@ class EngineProcess:
             self._printed, output = self._socket_pair(theirs, socket.SOCK_STREAM)
             lifeline, our_lifeline = os.pipe()
             theirs.callback(os.close, lifeline)
+            _lifelines.add(our_lifeline)
             self._ends.callback(os.close, our_lifeline)
+            self._ends.callback(_lifelines.discard, our_lifeline)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "relight.engine", str(channel), str(keeper), str(lifeline)],
                 stdin=subprocess.DEVNULL,
@@ -72,8 +76,10 @@ class EngineProcess:
             self._unsent += frame(message)
 
     def kill(self) -> None:
-        """`on_exit` follows once it is dead. An engine holds nothing that needs a gentler end."""
-        self._process.kill()
+        """Has it print its stack and die, even if it is stopped. `on_exit` follows."""
+        self._process.send_signal(signal.SIGUSR1)
+        self._process.send_signal(signal.SIGCONT)
+        self._loop.call_later(_STACK_DUMP_SECONDS, self._process.kill)
 
     def close(self) -> None:
         """Ends the process and frees its descriptors, without calling `on_exit`."""
@@ -81,7 +87,8 @@ class EngineProcess:
             return
         self._running = False
         self._process.kill()
-        self._process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel; it dies when it gets out
+            self._process.wait(_REAP_SECONDS)
         self._take_segments()
         self._loop.remove_writer(self._channel)
         for connection in (self._channel, self._keeper, self._printed):
@@ -113,7 +120,13 @@ class EngineProcess:
             data = b""
         if not data:
             self._loop.remove_reader(self._channel)
-        for message in self._reader.feed(data):
+        try:
+            messages = list(self._reader.feed(data))
+        except msgspec.DecodeError:  # its memory is corrupt, so nothing more from it can be trusted
+            self._process.kill()
+            self._loop.remove_reader(self._channel)
+            return False
+        for message in messages:
             self._on_message(message)
         return bool(data)
 
@@ -137,7 +150,7 @@ class EngineProcess:
         while self._read_messages():
             pass
         self.close()
-        self._on_exit(Exit(self._process.returncode, self._output.decode(errors="replace")))
+        self._on_exit(self._process.returncode or 0, self._output.decode(errors="replace"))
 
 
 def _engine_environment() -> dict[str, str]:

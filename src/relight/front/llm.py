@@ -105,8 +105,8 @@ class LLM:
         tasks: list[asyncio.Task[RequestOutput]] = []
         try:
             for prompt, params in requests:
-                generations.append(self._front.generate([prompt], params))
-            tasks = [asyncio.create_task(self._complete(str(next(self._request_ids)), each)) for each in generations]
+                generations.append(self._front.generate(str(next(self._request_ids)), [prompt], params))
+            tasks = [asyncio.create_task(self._complete(each)) for each in generations]
             report(0, len(tasks))
             for done, task in enumerate(asyncio.as_completed(tasks), 1):
                 await task
@@ -117,11 +117,11 @@ class LLM:
                 generation.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _complete(self, request_id: str, generation: Generation) -> RequestOutput:
+    async def _complete(self, generation: Generation) -> RequestOutput:
         choices = await generation.collect()
         tokenizer, params, prompt = generation.tokenizer, generation.params, generation.prompts[0]
         return RequestOutput(
-            request_id=request_id,
+            request_id=generation.request_id,
             prompt=prompt.text,
             prompt_token_ids=prompt.token_ids,
             prompt_logprobs=None if params.prompt_logprobs is None else results.prompt_logprobs(tokenizer, prompt),

@@ -2,15 +2,22 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from relight.front.generation import CancelledError, Generation
 
 _encode = msgspec.json.Encoder().encode
+_KEEP_ALIVE_SECONDS = 3.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would hold the events back
+]
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -59,5 +66,24 @@ class EventStream(_GenerationResponse):
         self._events = events
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # nginx would hold the events back
-        await StreamingResponse(self._events, headers=headers, media_type="text/event-stream").stream_response(send)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._last_sent = time.monotonic()
+        keep_alive = asyncio.create_task(self._keep_alive(send))
+        try:
+            async for events in self._events:
+                await self._write(send, events)
+        finally:
+            keep_alive.cancel()
+        await send({"type": "http.response.body", "body": b""})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Proxies and clients give up on a silent connection. Readers of event streams skip comments."""
+        while True:
+            if (wait := self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self._write(send, b": keep-alive\n\n")
+
+    async def _write(self, send: Send, data: bytes) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        self._last_sent = time.monotonic()

@@ -3,40 +3,86 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
+from collections.abc import Awaitable
 
 from relight.config.settings import EngineSettings, ServerSettings
 from relight.front.core import Front
 from relight.front.hub import ModelFiles
-from relight.server.listener import BACKLOG, url_of
+from relight.server.admission import Admission
+from relight.server.listener import url_of
 from relight.units import format_bytes
 
 log = logging.getLogger("relight")
+_FLUSH_SECONDS = 1.0  # for the last events and errors to reach their clients
+_INTERRUPTED_STATUS = 128 + signal.SIGINT
 
 
-async def serve(engine: EngineSettings, settings: ServerSettings, files: ModelFiles, listener: socket.socket) -> None:
+class _StopRequests:
+    """Only Ctrl-C escalates, because wrappers that pass signals on often deliver SIGTERM twice."""
+
+    def __init__(self) -> None:
+        self.gently, self.at_once = asyncio.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.gently.set)
+        loop.add_signal_handler(signal.SIGINT, lambda: (self.at_once if self.gently.is_set() else self.gently).set())
+
+
+async def serve(engine: EngineSettings, settings: ServerSettings, files: ModelFiles, listener: socket.socket) -> int:
+    """Returns the exit status, or raises what ended the server."""
+    stop = _StopRequests()
     front = Front(engine, files)
     try:
-        await front.wait_until_ready()
-        import uvicorn
-
+        await _first_of(front.wait_until_ready(), stop.gently.wait())
+        if stop.gently.is_set():
+            return 0
         from relight.server.app import build_app
+        from relight.server.connections import HttpServer
 
-        app = build_app(front, engine.model, settings.served_model_name or [engine.model])
-        config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", backlog=BACKLOG)
-        server = uvicorn.Server(config)
+        admission = Admission(front, settings.max_waiting_seqs)
+        http = HttpServer(build_app(admission, engine.model, settings.served_model_name or [engine.model]), listener)
         gc.freeze()
-        ready = front.engine
-        log.info("Model: %s, %s of weights, on %s", engine.model, format_bytes(ready.weight_bytes), ready.kernels)
-        log.info(
-            f"Context: {ready.max_model_len:,} tokens. "
-            f"KV cache: up to {ready.kv_cache_tokens:,} tokens ({format_bytes(ready.kv_cache_bytes)})"
-        )
-        log.info("Serving at %s", url_of(listener))
-        failed = asyncio.create_task(front.failed.wait())
-        failed.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        await server.serve([listener])
-        if front.supervisor.failure:
-            raise front.supervisor.failure
+        _log_summary(front, engine, url_of(listener))
+        await _first_of(stop.gently.wait(), asyncio.shield(front.given_up))
+
+        admission.draining = True
+        loop = asyncio.get_running_loop()
+        deadline = loop.time()
+        if not front.given_up.done():
+            deadline += settings.shutdown_timeout
+            log.info("Stopping. Running requests have %g s to finish; Ctrl-C stops at once.", settings.shutdown_timeout)
+            ends = (http.requests_finished(), stop.at_once.wait(), asyncio.shield(front.given_up))
+            await _first_of(*ends, timeout=settings.shutdown_timeout)
+        failure = front.given_up.result() if front.given_up.done() else None
+        if unfinished := len(front.supervisor.journal.live):
+            log.warning("Ending %d unfinished sequence(s).", unfinished)
+        front.close()
+        patience = max(deadline - loop.time(), _FLUSH_SECONDS)
+        await _first_of(http.stop_accepting_and_flush(), stop.at_once.wait(), timeout=patience)
+        await http.close()
+        if failure:
+            raise failure
+        return _INTERRUPTED_STATUS if stop.at_once.is_set() else 0
     finally:
         front.close()
+
+
+async def _first_of(*waits: Awaitable[object], timeout: float | None = None) -> None:
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    done, pending = await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def _log_summary(front: Front, settings: EngineSettings, url: str) -> None:
+    ready, capacity = front.engine, front.engine.precedent.capacity
+    log.info("Model: %s, %s of weights, on %s", settings.model, format_bytes(ready.weight_bytes), ready.kernels)
+    log.info(
+        f"Context: {capacity.max_model_len:,} tokens. "
+        f"KV cache: up to {capacity.blocks * settings.block_size:,} tokens ({format_bytes(ready.kv_cache_bytes)})"
+    )
+    log.info("Serving at %s", url)

@@ -1,6 +1,6 @@
 """Lays a model's weights out in one block of memory, the same way in every engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from relight.backends.interface import Backend, Bytes, Dtype, Packed
@@ -17,33 +17,36 @@ class _Place(NamedTuple):
     start: int
     end: int
     dtype: Dtype
-    sources: list[StoredTensor]
+
+
+def stored_dtypes(model: Model, checkpoint: Mapping[str, StoredTensor]) -> list[Dtype]:
+    """Checks the checkpoint against the model, without reading any tensor, and gives the dtype for each weight."""
+    dtypes: list[Dtype] = []
+    for weight in model.weights:
+        found = {_find(checkpoint, name, outputs, weight.inputs).dtype for name, outputs in weight.parts}
+        dtypes.append(found.pop() if weight.inputs and len(found) == 1 else "float32")
+    used = {name for weight in model.weights for name, _ in weight.parts}
+    for name, tensor in checkpoint.items():
+        if name not in used and not name.endswith(_REDUNDANT):
+            raise StartupError(f"{tensor.path} holds {name}, which the model in config.json has no place for.")
+    return dtypes
 
 
 class WeightLayout:
-    """Checks the checkpoint against the model and works out the size, without reading any tensor."""
-
-    def __init__(self, model: Model, checkpoint: Mapping[str, StoredTensor], backend: Backend) -> None:
+    def __init__(self, model: Model, dtypes: Sequence[Dtype], backend: Backend) -> None:
         self._backend = backend
         self._places: dict[Weight, _Place] = {}
         self.size = 0
-        for weight in dict.fromkeys(model.weights):
-            sources = [_find(checkpoint, name, outputs, weight.inputs) for name, outputs in weight.parts]
-            dtypes = {source.dtype for source in sources}
-            dtype: Dtype = dtypes.pop() if weight.inputs and len(dtypes) == 1 else "float32"
+        for weight, dtype in dict(zip(model.weights, dtypes, strict=True)).items():  # a tied weight is listed twice
             end = self.size + backend.packed_bytes(weight, dtype)
-            self._places[weight] = _Place(self.size, end, dtype, sources)
+            self._places[weight] = _Place(self.size, end, dtype)
             self.size = -(-end // _ALIGNMENT) * _ALIGNMENT
-        used = {name for weight in self._places for name, _ in weight.parts}
-        for name, tensor in checkpoint.items():
-            if name not in used and not name.endswith(_REDUNDANT):
-                raise StartupError(f"{tensor.path} holds {name}, which the model in config.json has no place for.")
 
-    def fill(self, memory: Bytes, before_writing: Callable[[int], None]) -> None:
-        """Packs every weight. `before_writing` hears how far into the memory the next one reaches."""
+    def fill(self, memory: Bytes, checkpoint: Mapping[str, StoredTensor], make_room: Callable[[int], None]) -> None:
+        """Packs every weight. `make_room` first hears how far into the memory it reaches."""
         for weight, place in self._places.items():
-            before_writing(place.end)
-            parts = (source.read(place.dtype) for source in place.sources)
+            make_room(place.end)
+            parts = (checkpoint[name].read(place.dtype) for name, _ in weight.parts)
             self._backend.pack(weight, parts, Packed(memory[place.start : place.end], place.dtype))
 
     def views(self, memory: Bytes) -> dict[Weight, Packed]:

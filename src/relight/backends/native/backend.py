@@ -22,6 +22,10 @@ class NativeExecutor:
         self._samples: list[int] = []
         self._progress = np.zeros(1, np.int64)
 
+    def report_progress(self, into: NDArray[np.int64]) -> list[str]:
+        self._progress = into
+        return self._recorder.operations
+
     def forward(self, step: Step) -> None:
         if len(step.token_ids) > self._limits.tokens or len(step.logit_rows) > self._limits.logit_rows:
             raise ValueError(f"The step is larger than the buffers that were recorded for {self._limits}.")
@@ -52,8 +56,6 @@ class NativeExecutor:
 
 
 class NativeBackend:
-    layout = "native"
-
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self.cpu = _kernels.Cpu(instruction_set, threads)

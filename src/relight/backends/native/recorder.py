@@ -37,6 +37,7 @@ class Recorder:
         self, cpu: _kernels.Cpu, weights: Mapping[Weight, Packed], kv: KvShape, pool: Bytes, limits: Limits
     ) -> None:
         self.program = _kernels.Program()
+        self.operations: list[str] = []  # their names, for crash reports
         self._cpu, self._weights, self._kv, self._pool, self._limits = cpu, weights, kv, pool, limits
         self._kept: list[NDArray[np.float32]] = []  # the program holds only their addresses
         self._spare: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
@@ -44,12 +45,14 @@ class Recorder:
     def embed(self, table: Weight) -> Handle:
         out = self._output(table.inputs or 1)
         self.program.embed(self._cpu, layout.matrix(table, self._weights[table]), out.rows)
+        self.operations.append("embed")
         return out
 
     def rms_norm(self, x: Handle, weight: Weight, eps: float) -> Handle:
         _expect(x, weight.outputs)
         out = self._output(x.width, x.logit_rows_only)
         self.program.rms_norm(self._cpu, x.rows, self._weights[weight].data, eps, out.rows)
+        self.operations.append(f"norm with {weight.name}")
         return out
 
     def add_rms_norm(self, x: Handle, residual: Handle, weight: Weight, eps: float) -> tuple[Handle, Handle]:
@@ -58,6 +61,7 @@ class Recorder:
         out, total = self._output(x.width, x.logit_rows_only), self._output(x.width, x.logit_rows_only)
         scale = self._weights[weight].data
         self.program.add_rms_norm(self._cpu, x.rows, residual.rows, scale, eps, out.rows, total.rows)
+        self.operations.append(f"norm with {weight.name}")
         return out, total
 
     def linear(self, x: Handle, weight: Weight, bias: Weight | None = None) -> Handle:
@@ -66,12 +70,14 @@ class Recorder:
         matrix = layout.matrix(weight, self._weights[weight])
         offsets = self._weights[bias].data if bias else _NO_BIAS
         self.program.linear(self._cpu, x.rows, matrix, offsets, weight.gated, out.rows)
+        self.operations.append(f"product with {weight.name}")
         return out
 
     def rotary_angles(self, frequencies: tuple[float, ...]) -> Handle:
         out = self._output(2 * len(frequencies))
         self._kept.append(np.array(frequencies, np.float32))
         self.program.rotary_angles(self._cpu, self._kept[-1], out.rows)
+        self.operations.append("rotary angles")
         return out
 
     def rotary_kv_write(self, qkv: Handle, angles: Handle, layer: int) -> Handle:
@@ -80,18 +86,21 @@ class Recorder:
         queries = self._output(qkv.width - 2 * self._kv.kv_heads * self._kv.head_dim)
         cache = layout.kv_layer(self._kv, self._pool, layer)
         self.program.rotary_kv_write(self._cpu, qkv.rows, angles.rows, cache, queries.rows)
+        self.operations.append(f"KV write in layer {layer}")
         return queries
 
     def attention(self, queries: Handle, layer: int, scale: float) -> Handle:
         _expect(queries, queries.width, logit_rows_only=False)
         out = self._output(queries.width)
         self.program.attention(self._cpu, queries.rows, layout.kv_layer(self._kv, self._pool, layer), scale, out.rows)
+        self.operations.append(f"attention in layer {layer}")
         return out
 
     def select_logit_rows(self, x: Handle) -> Handle:
         _expect(x, x.width, logit_rows_only=False)
         out = self._output(x.width, logit_rows_only=True)
         self.program.select_logit_rows(self._cpu, x.rows, out.rows)
+        self.operations.append("selecting logit rows")
         return out
 
     def _output(self, width: int, logit_rows_only: bool = False) -> Handle:

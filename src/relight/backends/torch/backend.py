@@ -26,6 +26,9 @@ class TorchExecutor:
         self._logits = torch.empty(0)
         self._samples: list[int] = []
 
+    def report_progress(self, into: NDArray[np.int64]) -> list[str]:
+        return []
+
     def forward(self, step: Step) -> None:
         step = dataclasses.replace(step, token_ids=step.resolved_token_ids(self._samples))
         self._logits = self._model.forward(TorchOps(self._weights, self._cache, step)).cpu()
@@ -42,8 +45,6 @@ class TorchExecutor:
 
 
 class TorchBackend:
-    layout = "torch"
-
     def __init__(self, device: str, threads: int) -> None:
         try:
             self._device = torch.zeros(1, device=device).device

@@ -8,7 +8,7 @@ from relight.server.openai.requests import ChatRequest
 
 
 class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest, generation: Generation, model_name: str) -> None:
         super().__init__(request, generation, model_name)

@@ -9,7 +9,7 @@ from relight.server.openai.requests import CompletionRequest
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    whole_object = chunk_object = "text_completion"
 
     def __init__(self, request: CompletionRequest, generation: Generation, model_name: str) -> None:
         super().__init__(request, generation, model_name)

@@ -1,7 +1,6 @@
 """What completions and chat replies share: the envelope, usage, and the choice between a stream and a whole."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, ClassVar
@@ -19,14 +18,13 @@ Json = dict[str, Any]
 
 
 class Reply(ABC):
-    id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, request: GenerationRequest, generation: Generation, model_name: str) -> None:
         self._request, self._generation, self._tokenizer = request, generation, generation.tokenizer
         self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": generation.request_id,
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
             "model": model_name,

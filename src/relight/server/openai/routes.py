@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from relight.front.core import Front
 from relight.front.generation import Prompt
+from relight.server.admission import Admission
 from relight.server.body import parse, read_json
 from relight.server.openai.chat import ChatReply
 from relight.server.openai.completions import CompletionReply
@@ -23,8 +24,8 @@ _INLINE_BODY_BYTES = 4096  # tokenizing this much takes about a millisecond
 
 
 class OpenAiApi:
-    def __init__(self, front: Front, model: str, names: list[str]) -> None:
-        self._front, self._model, self._names = front, model, names
+    def __init__(self, admission: Admission, model: str, names: list[str]) -> None:
+        self._admission, self._intake, self._model, self._names = admission, admission.front.intake, model, names
         self._created = int(time.time())
         self.routes = [
             Route("/v1/models", self.models),
@@ -39,22 +40,23 @@ class OpenAiApi:
             "owned_by": "relight",
             "root": self._model,
             "parent": None,
-            "max_model_len": self._front.intake.max_model_len,
+            "max_model_len": self._intake.max_model_len,
             "permission": [],
         }
         return json_response({"object": "list", "data": [{"id": name, **shared} for name in self._names]})
 
     async def completions(self, request: Request) -> Response:
-        body, intake = await self._read(request, CompletionRequest), self._front.intake
+        body, intake = await self._read(request, CompletionRequest), self._intake
         params = body.sampling_params(intake.sampling_defaults)
         prompts = await _tokenize(
             request,
             lambda: [intake.prompt(each, add_special_tokens=body.add_special_tokens) for each in body.prompts()],
         )
-        return CompletionReply(body, self._front.generate(prompts, params), self._names[0]).response()
+        generation = self._admission.generate(f"cmpl-{uuid.uuid4().hex}", prompts, params)
+        return CompletionReply(body, generation, self._names[0]).response()
 
     async def chat(self, request: Request) -> Response:
-        body, intake = await self._read(request, ChatRequest), self._front.intake
+        body, intake = await self._read(request, ChatRequest), self._intake
         params = body.sampling_params(intake.sampling_defaults)
         prompts = await _tokenize(
             request,
@@ -67,9 +69,11 @@ class OpenAiApi:
                 )
             ],
         )
-        return ChatReply(body, self._front.generate(prompts, params), self._names[0]).response()
+        generation = self._admission.generate(f"chatcmpl-{uuid.uuid4().hex}", prompts, params)
+        return ChatReply(body, generation, self._names[0]).response()
 
     async def _read(self, request: Request, kind: type[Body]) -> Body:
+        self._admission.check()
         fields = await read_json(request)
         refuse_unsupported(fields)
         body = parse(fields, kind)

@@ -36,6 +36,15 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(cores, 1)
 
 
+def out_of_memory_kills(root: Path = _ROOT) -> int:
+    """How many processes the kernel has killed for want of memory: in this cgroup if it counts them, else anywhere."""
+    names = ("memory.events", "memory.oom_control")
+    for path in [*(group / name for group in _cgroups("memory", root) for name in names), root / "proc/vmstat"]:
+        if "oom_kill" in (words := _words(path)):
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's group and its ancestors, in cgroup version 1 or 2. Inside a container only some exist."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -1,0 +1,110 @@
+"""A `relight serve` process on loopback that belongs to a benchmark."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import psutil
+
+from relight.config.settings import EngineSettings, flag
+from relight.errors import RelightError
+
+_SILENCE_SECONDS = 120  # a stream gets keep-alives, so this much silence means that it is lost
+
+
+class Footprint(NamedTuple):
+    memory_bytes: int  # PSS
+    descriptors: int
+
+
+class LocalServer:
+    def __init__(self, settings: EngineSettings) -> None:
+        command = [sys.executable, "-m", "relight", "serve", "--port=0", *_flags(settings), "--", settings.model]
+        self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace", process_group=0)
+        self._front = psutil.Process(self._process.pid)
+        log = iter(self._process.stderr or ())
+        try:
+            self._port = _read_port(log)
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=lambda: all(log), daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def engine(self) -> psutil.Process:
+        return self._front.children()[0]
+
+    def footprint(self) -> Footprint:
+        """Leaves out the shared weights and KV pool, of which a new engine has at first touched only a part."""
+        processes = [self._front, self.engine()]
+        own = [each for process in processes for each in process.memory_maps() if "memfd:relight" not in each.path]
+        return Footprint(sum(each.pss for each in own), sum(process.num_fds() for process in processes))
+
+    def has_replaced(self, engine: psutil.Process) -> bool:
+        return not engine.is_running() and self.is_ready()
+
+    def is_ready(self) -> bool:
+        try:
+            with closing(self._connect()) as connection:
+                connection.request("GET", "/ready")
+                return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def stream(self, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yields a completion's choices. Raises RelightError unless the stream ends properly."""
+        try:
+            with closing(self._connect()) as connection:
+                headers = {"Content-Type": "application/json"}
+                connection.request("POST", "/v1/completions", json.dumps({**body, "stream": True}), headers)
+                response = connection.getresponse()
+                if response.status != 200:
+                    raise RelightError(json.load(response)["error"]["message"])
+                for line in response:
+                    if line.startswith(b"data: [DONE]"):
+                        return
+                    if line.startswith(b"data: "):
+                        if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                            raise RelightError(event["error"]["message"])
+                        yield event["choices"][0]
+        except (OSError, http.client.HTTPException) as error:
+            raise RelightError(f"The connection failed: {error!r}") from None
+        raise RelightError("The stream was cut off.")
+
+    def _connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection("127.0.0.1", self._port, timeout=_SILENCE_SECONDS)
+
+
+def _flags(settings: EngineSettings) -> Iterator[str]:
+    for field in msgspec.structs.fields(settings):
+        if not field.required and (value := getattr(settings, field.name)) != field.default:
+            yield flag("no_" * (not value) + field.name) if isinstance(value, bool) else f"{flag(field.name)}={value}"
+
+
+def _read_port(log: Iterator[str]) -> int:
+    lines = []
+    for line in log:
+        if serving := re.search(r"Serving at http://127\.0\.0\.1:(\d+)", line):
+            return int(serving[1])
+        lines.append(line)
+    raise RelightError("".join(lines).rpartition("relight: error: ")[2].strip() or "The server did not start.")

@@ -1,0 +1,34 @@
+"""Run the failing batch of a crash report again. Exits with 1 if it fails again, and 0 if it passes."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("report", type=Path, metavar="REPORT", help="from a run with --crash-report-tokens")
+    parser.add_argument("--model", help="where the model is on this machine (default: as in the report)")
+    parser.add_argument(
+        "--kernels", choices=["native", "torch"], help="try another back end (default: as in the report)"
+    )
+
+
+def run(values: Mapping[str, Any]) -> int:
+    import asyncio
+
+    import msgspec
+
+    from relight.front.crash_report import describe_place, read_report
+    from relight.front.replay import replay
+
+    report = read_report(values["report"])
+    changes = {name: values[name] for name in ("model", "kernels") if values[name]}
+    report.settings = msgspec.structs.replace(report.settings, **changes)
+    death = asyncio.run(replay(report))
+    print(f"In the report: {report.cause}")
+    if death is None:
+        print(f"Now: the batch of {len(report.batch)} sequence(s) passed.")
+        return 0
+    print(f"Now: {death.cause}\n  Where: {describe_place(death.operation, death.stack)}")
+    return 1

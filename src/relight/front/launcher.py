@@ -1,0 +1,86 @@
+"""Starts engines one after another, and keeps the memory that passes from each to the next."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from relight import machine
+from relight.config.settings import EngineSettings
+from relight.front.activity import ActivityProbe
+from relight.front.engine_process import EngineProcess
+from relight.front.hub import ModelFiles
+from relight.front.postmortem import examine
+from relight.front.recovery.incident import Death
+from relight.front.recovery.watchdog import Activity
+from relight.messages import KV_KEY, PROGRESS_KEY, Launch, Precedent, Ready, StartupFailed, ToEngine, ToFront
+
+
+class Launcher:
+    def __init__(self, settings: EngineSettings, files: ModelFiles) -> None:
+        self._settings, self._files = settings, files
+        self._segments: dict[str, int] = {}
+        self._process: EngineProcess | None = None
+        self._probe: Callable[[], Activity] = lambda: Activity("asleep")
+        self.precedent: Precedent | None = None
+
+    def launch(
+        self,
+        on_message: Callable[[ToFront], None],
+        on_death: Callable[[Death], None],
+        *,
+        wipe_cache: bool = False,
+        shrink: bool = False,
+    ) -> None:
+        """The engine before must be dead."""
+        if wipe_cache and KV_KEY in self._segments:
+            os.close(self._segments.pop(KV_KEY))
+        kills_before = machine.out_of_memory_kills()
+        operations: list[str] = []
+        refusals: list[str] = []
+
+        def heard(message: ToFront) -> None:
+            if isinstance(message, Ready):
+                self.precedent = message.precedent
+                operations.extend(message.operations)
+            elif isinstance(message, StartupFailed):
+                refusals.append(message.reason)
+            on_message(message)
+
+        def exited(status: int, output: str) -> None:
+            killed_something = machine.out_of_memory_kills() > kills_before
+            death = examine(
+                status, output, kernel_killed_something=killed_something, operation=self._operation(operations)
+            )
+            on_death(Death(refusals[0], refused=True) if refusals else death)
+
+        try:
+            self._process = EngineProcess(self._segments, heard, exited)
+        except OSError as error:
+            asyncio.get_running_loop().call_soon(on_death, Death(f"its process could not be started ({error})"))
+            return
+        self._probe = ActivityProbe(self._process.pid)
+        folder, config = str(self._files.folder), self._files.config
+        self._process.send(Launch(self._settings, folder, config, self._segments, self.precedent, shrink))
+
+    def send(self, message: ToEngine) -> None:
+        if self._process:
+            self._process.send(message)
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+
+    def activity(self) -> Activity:
+        return self._probe()
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+        while self._segments:
+            os.close(self._segments.popitem()[1])
+
+    def _operation(self, names: list[str]) -> str | None:
+        if not names or PROGRESS_KEY not in self._segments:
+            return None
+        index = int.from_bytes(os.pread(self._segments[PROGRESS_KEY], 8, 0), "little", signed=True)
+        return names[index] if 0 <= index < len(names) else None

@@ -1,0 +1,37 @@
+"""Works out why an engine died, from its exit status and the last that it printed."""
+
+import contextlib
+import re
+import signal
+from pathlib import Path
+
+from relight.front.recovery.incident import Death
+from relight.messages import OUT_OF_MEMORY_STATUS
+
+_FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (\S+)$', re.MULTILINE)
+# What the loader, OpenBLAS and the C++ runtime say when they are refused memory.
+_NO_MEMORY = re.compile(r"failed to map segment|Memory allocation|Cannot allocate memory|bad_alloc|MemoryError")
+
+
+def examine(status: int, output: str, *, kernel_killed_something: bool, operation: str | None) -> Death:
+    """A negative status is a signal. The kernel doesn't say whom it killed for memory, only that it did."""
+    sigkill = status == -signal.SIGKILL
+    out_of_memory = status == OUT_OF_MEMORY_STATUS or (status >= 0 and bool(_NO_MEMORY.search(output)))
+    if status < 0:
+        cause = f"signal {-status}"
+        with contextlib.suppress(ValueError):
+            cause = f"{signal.Signals(-status).name} ({signal.strsignal(-status)})"
+        if sigkill and kernel_killed_something:
+            out_of_memory, cause = True, "SIGKILL, most likely because memory ran out"
+    elif fatal := _FATAL.findall(output):
+        cause = fatal[-1].rstrip(".")
+    else:
+        last_line = output.strip().rpartition("\n")[2][:300].rstrip(".")
+        cause = f"exit status {status}" + (f", after printing: {last_line}" if last_line else "")
+    stack = [
+        f"{function} ({'/'.join(Path(file).parts[-2:])}:{line})"
+        for file, line, function in _FRAME.findall(output)
+        if not file.startswith("<frozen")
+    ]
+    return Death(cause, out_of_memory, sigkill and not out_of_memory, False, operation, stack, output)

@@ -1,0 +1,33 @@
+"""What is known about an engine's death, and what was done about it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from relight.front.recovery.journal import Entry
+
+
+class Work(NamedTuple):
+    """One entry's part in a step: the positions from start up to end."""
+
+    entry: Entry
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Death:
+    cause: str
+    out_of_memory: bool = False
+    killed: bool = False  # by someone else's SIGKILL, which is unlikely to be a request's doing
+    refused: bool = False  # it declined to start, and the cause is written for the user
+    operation: str | None = None
+    stack: list[str] = field(default_factory=list)  # the innermost call first
+    output: str = ""
+
+
+@dataclass(frozen=True)
+class Incident:
+    generation: int
+    death: Death
+    batch: list[Work]
+    actions: list[str]

@@ -1,0 +1,91 @@
+"""The truth about every live sequence: enough for any engine to carry it on."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+from relight.errors import EngineError
+from relight.messages import Admit, Decoding, SequenceOutput
+
+
+class Listener(Protocol):
+    def on_output(self, output: SequenceOutput) -> None: ...
+
+    def on_error(self, error: EngineError) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    request_id: str
+    prompt_ids: list[int]
+    decoding: Decoding
+    listener: Listener
+    fingerprint: bytes = b""  # the same for a request that is sent again
+    output_ids: list[int] = field(default_factory=list)
+    prompt_scores_done: int = 0
+    cached_tokens: int | None = None  # where its very first chunk started
+    reached: int = 0  # the furthest position that any engine has completed
+    paused: bool = False
+
+    def admission(self, sequence_id: int) -> Admit:
+        return Admit(sequence_id, self.prompt_ids, self.decoding, self.output_ids[:], self.prompt_scores_done)
+
+    def record(self, output: SequenceOutput) -> bool:
+        """Takes the output only if it begins exactly where the record ends."""
+        if output.output_offset != len(self.output_ids):
+            return False
+        if output.prompt_scores and output.prompt_offset != self.prompt_scores_done:
+            return False
+        self.output_ids += output.token_ids
+        self.prompt_scores_done += len(output.prompt_scores)
+        return True
+
+
+class Journal:
+    """A live entry is in the engine, waiting for it, or paused.
+
+    Every admission gets a new sequence id, so news of an earlier admission of the same entry finds nobody.
+    """
+
+    def __init__(self) -> None:
+        self.live: dict[Entry, int | None] = {}  # with its sequence id while it is in the engine
+        self.admitted: dict[int, Entry] = {}
+        self.waiting: OrderedDict[Entry, None] = OrderedDict()
+        self._ids = count()
+
+    def open(self, entry: Entry) -> None:
+        self.live[entry] = None
+        self.queue(entry)
+
+    def queue(self, entry: Entry) -> None:
+        if entry in self.live and self.live[entry] is None and not entry.paused:
+            self.waiting[entry] = None
+
+    def admit(self, entry: Entry) -> Admit:
+        self.waiting.pop(entry, None)
+        sequence_id = self.live[entry] = next(self._ids)
+        self.admitted[sequence_id] = entry
+        return entry.admission(sequence_id)
+
+    def take_back(self, entries: Iterable[Entry]) -> list[int]:
+        """Returns the sequence ids of those that were in the engine. They are now first in the queue, in order."""
+        sequence_ids = []
+        for entry in reversed(list(entries)):
+            if (sequence_id := self.live.get(entry)) is not None:
+                sequence_ids.append(sequence_id)
+                del self.admitted[sequence_id]
+                self.live[entry] = None
+                self.waiting[entry] = None
+                self.waiting.move_to_end(entry, last=False)
+            if entry.paused:
+                self.waiting.pop(entry, None)
+        return sequence_ids
+
+    def close(self, entry: Entry) -> int | None:
+        """Returns its sequence id if it was in the engine."""
+        self.waiting.pop(entry, None)
+        if (sequence_id := self.live.pop(entry, None)) is not None:
+            del self.admitted[sequence_id]
+        return sequence_id

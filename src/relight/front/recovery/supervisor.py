@@ -1,0 +1,350 @@
+"""Feeds the journal to an engine, and replaces the engine when it dies or hangs."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Protocol
+
+from relight.errors import EngineError, RelightError, StartupError, UnavailableError
+from relight.front.recovery.incident import Death, Incident, Work
+from relight.front.recovery.journal import Entry, Journal
+from relight.front.recovery.quarantine import Quarantine
+from relight.front.recovery.suspects import Suspects
+from relight.front.recovery.watchdog import Activity, Watchdog
+from relight.messages import (
+    Abort,
+    Decoding,
+    Idle,
+    Loading,
+    Ready,
+    Refused,
+    SequenceOutput,
+    StepDone,
+    StepStarted,
+    ToEngine,
+    ToFront,
+)
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 8.0
+_UNKILLABLE_SECONDS = 60.0
+_QUIET_SECONDS = 60.0  # without a crash, after which a narrowed batch is let go
+
+
+class Host(Protocol):
+    """The supervisor's hands. It reports back through `on_message` and `on_death`, never from within these calls."""
+
+    def launch(self, generation: int, *, wipe_cache: bool, shrink: bool) -> None: ...
+
+    def send(self, message: ToEngine) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def activity(self) -> Activity: ...
+
+    def report(self, incident: Incident) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    def on_started(self) -> None:
+        """The first engine has shown that it works."""
+
+    def on_given_up(self, error: RelightError) -> None: ...
+
+
+class _State(Enum):
+    STARTING = auto()
+    RUNNING = auto()
+    KILLING = auto()
+    BACKING_OFF = auto()
+    ENDED = auto()
+
+
+class Supervisor:
+    def __init__(
+        self,
+        host: Host,
+        clock: Callable[[], float],
+        step_size: Callable[[Iterable[tuple[int, int, int]]], float],
+        max_restarts: int,
+    ) -> None:
+        self._host, self._clock, self._step_size, self._max_restarts = host, clock, step_size, max_restarts
+        self.journal, self.quarantine = Journal(), Quarantine(clock)
+        self._suspects, self._watchdog = Suspects(), Watchdog(clock, host.activity)
+        self.failure: EngineError | None = None
+        self._state, self._deadline = _State.BACKING_OFF, 0.0  # the deadline ends a back-off or a kill
+        self._generation = 0
+        self._has_started = False
+        self._seats = self._longest_canary = 1
+        self._canary: Entry | None = None
+        self._step: list[Work] | None = None  # what is known of the step that is running
+        self._step_width = 0
+        self._hang: str | None = None
+        self._fruitless_crashes = 0  # since the last progress
+        self._wipe_cache = self._shrink = False
+        self._last_crash = (0.0, "")  # when, and why
+        self._investigated = 0  # the size of the batch under investigation, until one of it is found guilty
+        self._unexplained = 0  # investigations that have cleared everybody
+        self._narrowed: int | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Whether new work would start now, rather than wait out a recovery."""
+        return self._state is _State.RUNNING and self._canary is None and not self._suspects.on_trial()
+
+    @property
+    def queued(self) -> int:
+        return len(self.journal.waiting) + max(len(self.journal.admitted) - self._seats, 0)
+
+    # From the requests' side.
+
+    def submit(self, entry: Entry) -> None:
+        if self.failure:
+            entry.listener.on_error(self.failure)
+        else:
+            self.journal.open(entry)
+            self._dispatch()
+
+    def cancel(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self._suspects.forget(entry)
+            if (sequence_id := self.journal.close(entry)) is not None:
+                self._send(Abort(sequence_id))
+        self._dispatch()
+
+    def set_paused(self, entries: list[Entry], paused: bool) -> None:
+        """A paused entry gives up its seat. Resuming it is ordinary admission."""
+        for entry in entries:
+            entry.paused = paused
+            self.journal.queue(entry)
+        if paused:
+            self._take_back(entries)
+        self._dispatch()
+
+    def end(self, error: EngineError) -> None:
+        """Fails every entry, now and from now on."""
+        self._state, self.failure = _State.ENDED, self.failure or error
+        for entry in list(self.journal.live):
+            self._fail(entry, error)
+
+    # From the host's side.
+
+    def tick(self) -> None:
+        """To be called a few times a second. The first call launches the first engine."""
+        now = self._clock()
+        if self._state in (_State.STARTING, _State.RUNNING):
+            if reason := self._watchdog.check():
+                self._kill(reason)
+            elif self._unexplained and now - self._last_crash[0] > _QUIET_SECONDS:
+                self._unexplained, self._narrowed = 0, None
+                self._dispatch()
+        elif self._state is _State.BACKING_OFF and now >= self._deadline:
+            self._generation += 1
+            self._state = _State.STARTING
+            self._watchdog.expect_start()
+            self._host.launch(self._generation, wipe_cache=self._wipe_cache, shrink=self._shrink)
+        elif self._state is _State.KILLING and now >= self._deadline:
+            # It could still write to the KV pool, so no other engine may start.
+            self._give_up(f"The engine can't be killed ({self._hang}). It is probably stuck in a driver or on a disk.")
+
+    def on_message(self, generation: int, message: ToFront) -> None:
+        if generation != self._generation or self._state not in (_State.STARTING, _State.RUNNING):
+            return
+        match message:
+            case StepStarted():
+                self._on_step_started(message)
+            case StepDone():
+                self._on_step_done(message)
+            case Refused() if entry := self.journal.admitted.get(message.sequence_id):
+                self._fail(entry, EngineError(message.error))
+                self._dispatch()
+            case Idle() if not self.journal.admitted:  # idling beside admitted work is a hang too
+                self._watchdog.expect_idle()
+            case Loading():
+                self._watchdog.expect_start()
+            case Ready():
+                self._on_ready(message)
+
+    def on_death(self, generation: int, death: Death) -> None:
+        if generation != self._generation or self._state in (_State.BACKING_OFF, _State.ENDED):
+            return
+        if self._hang:
+            death = dataclasses.replace(death, cause=self._hang, killed=False)
+        if not self._has_started:
+            self._give_up(death.cause if death.refused else _startup_failure(death))
+            return
+        was_running = self._step is not None
+        batch = self._mark_suspects(death)
+        self._state, self._step, self._hang = _State.BACKING_OFF, None, None
+        self.journal.take_back(self.journal.admitted.values())
+        self._last_crash = (self._clock(), death.cause)
+        self._fruitless_crashes += 1
+        if self._fruitless_crashes > self._max_restarts:
+            self._host.report(Incident(generation, death, batch, ["giving up"]))
+            self._give_up(
+                f"The engine failed {self._fruitless_crashes} time(s) in a row with no progress, more than "
+                f"--max-restarts allows. The last cause: {death.cause}"
+            )
+            return
+        # The cache may be what the crashes have in common, unless this engine died before it could read any.
+        self._wipe_cache |= self._fruitless_crashes >= (2 if was_running else 3)
+        self._shrink |= death.out_of_memory
+        delay = 0 if self._fruitless_crashes == 1 else _FIRST_BACKOFF * 2 ** min(self._fruitless_crashes - 2, 16)
+        self._deadline = self._clock() + min(delay, _LONGEST_BACKOFF)
+        self._host.report(Incident(generation, death, batch, self._actions(min(delay, _LONGEST_BACKOFF))))
+        self.tick()
+
+    # The canary is an entry like any other, and the supervisor is its listener.
+
+    def on_output(self, output: SequenceOutput) -> None:
+        if output.finish_reason:
+            self._on_canary_done()
+
+    def on_error(self, error: EngineError) -> None:
+        if self._state is not _State.ENDED:  # the engine survived it, which is all that a canary asks
+            self._on_canary_done()
+
+    def _on_canary_done(self) -> None:
+        self._canary, self._fruitless_crashes = None, 0
+        if not self._has_started:
+            self._has_started = True
+            self._host.on_started()
+        for entry in self._suspects.guilty():
+            self._investigated = 0
+            self._host.warn(f"Request {entry.request_id} crashes the engine by itself. It fails, and the others go on.")
+            self._fail(entry, self.quarantine.add(entry.fingerprint, self._last_crash[1]))
+
+    def _on_ready(self, ready: Ready) -> None:
+        self._state = _State.RUNNING
+        self._wipe_cache = self._shrink = False
+        self._seats = ready.precedent.capacity.max_sequences
+        self._watchdog.expect_idle()
+        # In a plain recovery the streams themselves show that the engine works, and needn't wait for a canary.
+        if self._suspects.on_trial() or not self.journal.waiting:
+            tokens = min(2, ready.precedent.capacity.max_model_len - 1)  # one step of prefill, and one of decode
+            self._canary = Entry("canary", [0], Decoding(max_tokens=tokens), self)
+            self.journal.open(self._canary)
+        self._dispatch()
+
+    def _on_step_started(self, step: StepStarted) -> None:
+        admitted = self.journal.admitted
+        self._step = [Work(admitted[key], start, end) for key, start, end in step.chunks if key in admitted]
+        self._step_width = len(step.chunks)
+        for entry, start, _ in self._step:
+            if entry.cached_tokens is None:
+                entry.cached_tokens = start
+        self._watchdog.expect_step(self._step_size(step.chunks))
+
+    def _on_step_done(self, step: StepDone) -> None:
+        if warning := self._watchdog.step_done(step.seconds):
+            self._host.warn(warning)
+        for entry, _, end in self._step or ():
+            self._suspects.on_good_step(entry, end)
+            if end > entry.reached and entry is not self._canary:
+                entry.reached, self._fruitless_crashes = end, 0
+        self._step = None
+        for output in step.outputs:
+            if (owner := self.journal.admitted.get(output.sequence_id)) is None:
+                continue
+            if output.error is not None:
+                self._host.warn(f"Request {owner.request_id} failed, and the others go on. {output.error}")
+                self._fail(owner, EngineError(output.error))
+            elif owner.record(output):
+                if output.finish_reason:
+                    self._suspects.forget(owner)
+                    self.journal.close(owner)
+                owner.listener.on_output(output)
+            else:
+                self._kill("it skipped or repeated a token")
+                return
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        """Makes the engine hold what it should."""
+        if self._state is not _State.RUNNING:
+            return
+        journal = self.journal
+        if exclusive := [self._canary] if self._canary else self._suspects.on_trial():
+            self._take_back(entry for entry in journal.admitted.values() if entry not in exclusive)
+            for entry in exclusive:
+                if journal.live[entry] is None:
+                    self._send(journal.admit(entry))
+            return
+        if self._investigated:
+            self._close_investigation()
+        # Twice the seats keeps the engine fed, while a long queue costs nothing in a step or in a recovery.
+        while journal.waiting and len(journal.admitted) < (self._narrowed or 2 * self._seats):
+            self._send(journal.admit(next(iter(journal.waiting))))
+
+    def _close_investigation(self) -> None:
+        """Everybody passed apart. Once may be chance; twice points to their combination, or to the batch's shape."""
+        self._unexplained += 1
+        if self._unexplained >= 2 and self._investigated > 1:
+            self._narrowed = self._investigated // 2
+            self._host.warn(
+                f"These requests crash the engine together but not apart. It runs {self._narrowed} at a time until "
+                f"{_QUIET_SECONDS:.0f} s pass without a crash."
+            )
+        self._investigated = 0
+        self._take_back(list(self.journal.admitted.values()))
+
+    def _mark_suspects(self, death: Death) -> list[Work]:
+        """Returns the batch that the engine died on."""
+        batch, width = self._step or [], self._step_width
+        if self._step is None:  # between steps, anything that it held may be at fault
+            batch = [Work(entry, 0, entry.reached + 1) for entry in self.journal.admitted.values()]
+            width = len(batch)
+        if self._canary:
+            self._suspects.on_canary_crash()
+            self.journal.close(self._canary)
+            self._canary = None
+        elif suspects := [work for work in batch if work.entry in self.journal.live]:
+            was_open = bool(self._suspects.on_trial())
+            self._suspects.on_crash(suspects, alone=width == 1, killed=death.killed)
+            if not was_open and self._suspects.on_trial():
+                self._investigated = len(suspects)
+        return self._step or []
+
+    def _actions(self, delay: float) -> list[str]:
+        possible = {
+            f"restarting in {delay:g} s" if delay else "restarting": True,
+            "with a smaller batch and KV cache": self._shrink,
+            "wiping the prefix cache": self._wipe_cache,
+            "retrying the batch's requests apart": bool(self._suspects.on_trial()),
+            f"{len(self.journal.live)} sequence(s) will go on": bool(self.journal.live),
+        }
+        return [action for action, applies in possible.items() if applies]
+
+    def _take_back(self, entries: Iterable[Entry]) -> None:
+        for sequence_id in self.journal.take_back(entries):
+            self._send(Abort(sequence_id))
+
+    def _send(self, message: ToEngine) -> None:
+        if self._state is _State.RUNNING:
+            self._host.send(message)
+
+    def _fail(self, entry: Entry, error: EngineError) -> None:
+        if entry in self.journal.live:
+            self._suspects.forget(entry)
+            self.journal.close(entry)
+            entry.listener.on_error(error)
+
+    def _kill(self, reason: str) -> None:
+        self._state, self._hang = _State.KILLING, reason
+        self._deadline = self._clock() + _UNKILLABLE_SECONDS
+        self._host.kill()
+
+    def _give_up(self, reason: str) -> None:
+        error = UnavailableError(reason)
+        self.end(error)
+        self._host.on_given_up(error if self._has_started else StartupError(reason))
+
+
+def _startup_failure(death: Death) -> str:
+    where = f"\nIt was in {death.operation or death.stack[0]}." if death.operation or death.stack else ""
+    if death.out_of_memory:
+        remedy = "Free some memory, raise the limit (a container's, or ulimit -v), or choose a smaller model."
+    elif death.killed:
+        remedy = "Something else killed it. Look for a memory limit or a watchdog, and start again."
+    else:
+        remedy = "Check the process's limits (ulimit -a), reinstall relight, or try --kernels torch."
+    return f"The engine died while starting: {death.cause}.{where}\n{remedy}"

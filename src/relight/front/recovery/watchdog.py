@@ -1,0 +1,120 @@
+"""Decides from completed steps whether an engine hangs, and notices when it has become slow."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from relight.config.model import ModelConfig
+from relight.messages import IDLE_SECONDS
+
+_GRACE_SECONDS = IDLE_SECONDS + 0.25  # silence this short is normal, and costs no look at the process
+_FLOOR_SECONDS = 4.0
+_STEP_MARGIN = 10  # times a healthy step's duration
+_UNMEASURED_SECONDS = 120.0  # for starting up, and for a step before any has been timed
+_LONGEST_TICK = 1.0  # a longer gap means that the front itself was suspended or starved
+_DISK_SHARE = 0.1  # waiting for a disk or for swap is slow, but rarely a hang
+_SLOW_FACTOR, _SLOW_SECONDS = 4, 30.0
+_NOISE_SECONDS = 0.01
+_MEMORY_TOKENS = 8  # reading the weights, or a sequence's cache, takes about as long as computing this many tokens
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What the operating system says of the engine since it was last asked."""
+
+    state: Literal["runnable", "stopped", "disk", "asleep"]
+    cpu_seconds: float = 0.0  # of its busiest thread
+
+
+def step_sizer(model: ModelConfig) -> Callable[[Iterable[tuple[int, int, int]]], float]:
+    """Gives a function from a step's (id, start, end) chunks to its work, in tokens without context."""
+    attended = model.num_attention_heads * model.head_dim
+    layer = model.hidden_size * (
+        2 * attended + 2 * model.num_key_value_heads * model.head_dim + 3 * model.intermediate_size
+    )
+    per_position = 2 * attended / layer
+
+    def size(chunks: Iterable[tuple[int, int, int]]) -> float:
+        return _MEMORY_TOKENS + sum(
+            (end - start) + (end - start + _MEMORY_TOKENS) * end * per_position for _, start, end in chunks
+        )
+
+    return size
+
+
+class Watchdog:
+    """It counts only the time that the engine could have used, so a busy or suspended machine is not a hang."""
+
+    def __init__(self, clock: Callable[[], float], activity: Callable[[], Activity]) -> None:
+        self._clock, self._activity = clock, activity
+        self._rates: dict[int, float] = {}  # healthy seconds for each unit of work, by the size's power of two
+        self._patience = 1.0
+        self._slow_seconds = 0.0
+        self._since = self._checked = self._used = self._stopped = 0.0
+        self.expect_start()
+
+    def expect_start(self) -> None:
+        self._expect("starting", _UNMEASURED_SECONDS)
+
+    def expect_idle(self) -> None:
+        self._expect("between steps", _FLOOR_SECONDS)
+
+    def expect_step(self, size: float) -> None:
+        self._size = size
+        healthy = self._healthy_seconds(size)
+        allowed = _UNMEASURED_SECONDS if healthy is None else _FLOOR_SECONDS + _STEP_MARGIN * healthy
+        self._expect("in a step", allowed * self._patience)
+
+    def step_done(self, seconds: float) -> str | None:
+        """Returns a warning when a slowdown has lasted, once for each slowdown."""
+        self.expect_idle()
+        self._patience = 1.0
+        # The baseline follows the engine down and never up, or it would get used to a gradual slowdown.
+        bucket, rate = int(self._size).bit_length(), seconds / self._size
+        healthy = self._rates.setdefault(bucket, rate)
+        self._rates[bucket] += min(rate - healthy, 0) / 2
+        reported = self._slow_seconds >= _SLOW_SECONDS
+        if seconds <= _SLOW_FACTOR * healthy * self._size + _NOISE_SECONDS:
+            self._slow_seconds = 0.0
+            return None
+        self._slow_seconds += min(seconds, _SLOW_SECONDS / 3)  # one long step may have spanned a suspend
+        if reported or self._slow_seconds < _SLOW_SECONDS:
+            return None
+        return (
+            f"Steps have been slow for {self._slow_seconds:.0f} s, and now take {rate / healthy:.0f} times as long as "
+            "they used to. Look for another busy process, swapping or CPU throttling."
+        )
+
+    def check(self) -> str | None:
+        """To be called a few times a second. Returns the reason once the engine should be replaced."""
+        now = self._clock()
+        elapsed, self._checked = min(now - self._checked, _LONGEST_TICK), now
+        if now - self._since < _GRACE_SECONDS:
+            return None
+        activity = self._activity()
+        if activity.state == "runnable":
+            self._used += min(elapsed, activity.cpu_seconds)
+        else:
+            self._used += elapsed * (_DISK_SHARE if activity.state == "disk" else 1)
+        self._stopped = self._stopped + elapsed if activity.state == "stopped" else 0.0
+        if self._stopped > _FLOOR_SECONDS:
+            return f"it was stopped {self._phase}, and silent for {now - self._since:.0f} s"
+        if self._used > self._allowed:
+            self._patience *= 2  # if the step was merely slow, a later try gets through
+            return f"it hung {self._phase} for {now - self._since:.0f} s"
+        return None
+
+    def _expect(self, phase: str, allowed: float) -> None:
+        self._phase, self._allowed = phase, allowed
+        self._since = self._checked = self._clock()
+        self._used = self._stopped = 0.0
+
+    def _healthy_seconds(self, size: float) -> float | None:
+        """From the nearest size that has been timed. Both guesses err long: larger steps are more efficient."""
+        bucket = int(size).bit_length()
+        if bucket in self._rates:
+            return self._rates[bucket] * size
+        if not self._rates:
+            return None
+        nearest = min(self._rates, key=lambda known: abs(known - bucket))
+        return self._rates[nearest] * max(size, 1 << nearest)

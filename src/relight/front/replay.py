@@ -1,0 +1,83 @@
+"""Has a fresh engine run the batch of a crash report."""
+
+import asyncio
+import dataclasses
+import time
+
+import msgspec
+
+from relight.config.model import ModelConfig
+from relight.errors import RelightError, StartupError
+from relight.front.crash_report import CrashReport, decoding_of
+from relight.front.hub import locate_model
+from relight.front.launcher import Launcher
+from relight.front.recovery.incident import Death
+from relight.front.recovery.watchdog import Watchdog, step_sizer
+from relight.messages import Admit, Loading, Ready, Rerun, StepDone, StepStarted, ToFront
+
+
+async def replay(report: CrashReport) -> Death | None:
+    """Returns how the engine failed, or None if the batch passed."""
+    if not report.batch:
+        raise RelightError("The engine was not in a step when it failed, so the report has no batch to run.")
+    if any(item.tokens is None for item in report.batch):
+        raise RelightError("The report has no tokens. Serve with --crash-report-tokens to get reports that can be run.")
+    files = locate_model(report.settings.model, report.settings.revision)
+    request = _rerun(report, files.config)
+    launcher = Launcher(report.settings, files)
+    watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
+    ended: asyncio.Future[Death] = asyncio.get_running_loop().create_future()
+    last_step = [(admission.sequence_id, start, end) for admission, start, end in request.chunks]
+    running: list[tuple[int, int, int]] = []
+    results: list[StepDone] = []
+
+    def on_message(message: ToFront) -> None:
+        match message:
+            case Loading():
+                watchdog.expect_start()
+            case Ready():
+                launcher.send(request)
+            case StepStarted():
+                running[:] = message.chunks
+                watchdog.expect_step(size(running))
+            case StepDone():
+                watchdog.step_done(message.seconds)
+                if running == last_step:
+                    results.append(message)
+
+    launcher.launch(on_message, ended.set_result)
+    hang = None
+    try:
+        while not (await asyncio.wait([ended], timeout=0.25))[0]:
+            if not hang and (hang := watchdog.check()):
+                launcher.kill()
+    finally:
+        launcher.close()
+    death = ended.result()
+    if death.refused:
+        raise StartupError(death.cause)
+    if results:
+        return next((Death(output.error) for output in results[0].outputs if output.error), None)
+    return dataclasses.replace(death, cause=hang or death.cause)
+
+
+def _rerun(report: CrashReport, model: ModelConfig) -> Rerun:
+    """A report is a file that anyone can edit, and the kernels trust their input."""
+    chunks = []
+    for index, item in enumerate(report.batch):
+        if item.tokens is None:
+            continue
+        token_ids = item.tokens.prompt_ids + item.tokens.output_ids
+        try:
+            decoding = decoding_of(item.tokens)
+        except msgspec.ValidationError as error:
+            raise RelightError(f"The report's sampling settings for {item.request_id} are damaged: {error}.") from None
+        if not (
+            0 <= item.start < item.end <= len(token_ids) and 0 <= min(token_ids) <= max(token_ids) < model.vocab_size
+        ):
+            raise RelightError(f"The report's tokens for {item.request_id} don't fit its positions or this model.")
+        admission = Admit(
+            index, item.tokens.prompt_ids, decoding, item.tokens.output_ids, item.tokens.prompt_scores_done
+        )
+        chunks.append((admission, item.start, item.end))
+    return Rerun(chunks)

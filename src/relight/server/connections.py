@@ -1,0 +1,82 @@
+"""Accepts connections and hands them to uvicorn's HTTP protocol.
+
+uvicorn's own server would accept until the descriptors run out, and then no new engine could be started.
+"""
+
+import asyncio
+import contextlib
+import resource
+import socket
+from collections.abc import Callable
+from email.utils import formatdate
+
+import psutil
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+_RESERVED_DESCRIPTORS = 32  # for an engine's sockets and segments, a crash report and late imports
+_WANTED_DESCRIPTORS = 65536
+_POLL_SECONDS = 0.02
+
+
+class HttpServer:
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        self._config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
+        self._config.load()
+        self._state = ServerState()
+        self._listener = listener
+        listener.setblocking(False)
+        self._most_connections = max(_descriptor_limit() - psutil.Process().num_fds() - _RESERVED_DESCRIPTORS, 1)
+        self._tasks = [asyncio.create_task(self._keep_date()), asyncio.create_task(self._accept())]
+
+    async def requests_finished(self) -> None:
+        await _until(lambda: not self._state.tasks)
+
+    async def stop_accepting_and_flush(self) -> None:
+        """Returns once the clients have taken all that was written to them."""
+        for task in self._tasks:
+            task.cancel()
+        for connection in list(self._state.connections):
+            connection.shutdown()
+        await _until(lambda: not self._state.connections)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for connection in list(self._state.connections):
+            connection.transport.abort()
+        await self.requests_finished()
+
+    async def _accept(self) -> None:
+        """Beyond the limit, connections wait in the listener's backlog."""
+        loop = asyncio.get_running_loop()
+        while True:
+            await _until(lambda: len(self._state.connections) < self._most_connections)
+            try:
+                connection, _ = await loop.sock_accept(self._listener)
+                await loop.connect_accepted_socket(lambda: HttpToolsProtocol(self._config, self._state, {}), connection)
+            except OSError:  # the client has already left, or the whole system is short of descriptors
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _keep_date(self) -> None:
+        while True:
+            self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+            await asyncio.sleep(1)
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _descriptor_limit() -> int:
+    """Raises the soft limit first, which is often only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+    return soft if soft >= 0 else wanted

@@ -1,0 +1,75 @@
+"""The watchdog on real processes. tests/front/recovery/test_watchdog.py has its arithmetic."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.faults import LONG, FaultyServer
+
+LONGER_THAN_A_DEADLINE = 7
+
+
+def test_a_stopped_engine_mid_stream(server, undisturbed):
+    assert server.signal_mid_stream(signal.SIGSTOP)() == undisturbed
+    server.wait_for_log(r"Engine 1 failed: it (was stopped|hung) in a step.*\n  Where: .*turn")
+
+
+def test_a_stopped_engine_while_idle(server, undisturbed):
+    server.engine().send_signal(signal.SIGSTOP)
+    server.wait_for_log(r"Engine 1 failed: it (was stopped|hung) between steps")
+    assert server.start_features()() == undisturbed
+
+
+@pytest.mark.parametrize("action", ["spin", "deadlock"])
+def test_a_step_that_never_ends(server, undisturbed, action):
+    server.faults.set(action, position=100, once=True)
+    assert server.start_features()() == undisturbed
+    server.wait_for_log(r"Engine 1 failed: it hung in a step.*\n  Where:  _act \(injection/sitecustomize.py")
+
+
+def test_suspending_the_whole_server_is_no_hang(server, undisturbed):
+    server.faults.set("dawdle", position=60)
+    transcripts = server.start_features()
+    server.faults.wait_until_fired()
+    front, engine = server.process.pid, server.engine().pid
+    for pid in (engine, front):
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(LONGER_THAN_A_DEADLINE)
+    os.kill(front, signal.SIGCONT)
+    time.sleep(0.5)  # the front looks first, and finds the engine still stopped
+    os.kill(engine, signal.SIGCONT)
+    server.faults.clear()
+    assert transcripts() == undisturbed
+    assert server.incidents == 0
+
+
+def test_an_engine_starved_by_other_processes_is_no_hang(tiny_model):
+    with FaultyServer(tiny_model, "--max-num-batched-tokens", 2048) as server:
+        engine, core = server.engine(), {min(os.sched_getaffinity(0))}
+        spin = f"import time\nend = time.time() + {LONGER_THAN_A_DEADLINE + 2}\nwhile time.time() < end: pass"
+        hogs = [
+            subprocess.Popen([sys.executable, "-c", spin], preexec_fn=lambda: os.sched_setaffinity(0, core))
+            for _ in range(8)
+        ]
+        for thread in engine.threads():
+            os.sched_setaffinity(thread.id, core)
+            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+        long_prompt = server.start("/v1/completions", LONG | {"prompt": [5] * 1800})
+        for hog in hogs:
+            hog.wait()
+        assert long_prompt.result()["usage"] == (1800, 150)
+        assert server.incidents == 0
+
+
+def test_a_long_prefill_in_one_step_is_no_hang(real_model):
+    flags = ["--no-enable-chunked-prefill", "--max-num-batched-tokens", 8192, "--threads", 1]
+    with FaultyServer(real_model, *flags) as server:
+        reply = server.start("/v1/completions", {"prompt": list(range(1000, 4000)), "max_tokens": 1})
+        while not reply.done():
+            assert (server.call("/health")[0], server.call("/ready")[0]) == (200, 200)
+            time.sleep(0.2)
+        assert (reply.result()["usage"], server.incidents) == ((3000, 1), 0)

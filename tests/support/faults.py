@@ -1,0 +1,118 @@
+"""Servers whose engines fail on cue, and the requests that must come through unchanged."""
+
+import json
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+from tests.support.server import Server, wait_until
+
+POISON = 300  # no ordinary prompt starts with this token
+LONG = {"max_tokens": 150, "ignore_eos": True, "seed": 1}
+# One request for each feature that keeps state from token to token. A new feature adds its own here, and every
+# fault test then covers it.
+FEATURES = {
+    "greedy": ("/v1/completions", LONG | {"prompt": [10] * 5, "temperature": 0}),
+    "sampled": ("/v1/completions", LONG | {"prompt": [11] * 40, "top_k": 50, "top_p": 0.9, "min_p": 0.01}),
+    "penalties": (
+        "/v1/completions",
+        LONG | {"prompt": [12, 13], "repetition_penalty": 1.4, "frequency_penalty": 0.7, "presence_penalty": 0.5},
+    ),
+    "choices": ("/v1/completions", LONG | {"prompt": [14] * 20, "n": 3, "logprobs": 2}),
+    "scored prompt": ("/v1/completions", LONG | {"prompt": list(range(15, 300)), "echo": True, "logprobs": 1, "n": 2}),
+    # Each token's text might begin one of these, so some is always being held back.
+    "held-back text": ("/v1/completions", LONG | {"prompt": [16], "stop": [f"{char}\0\0\0" for char in "\ufffdaeiou"]}),
+    "chat": (
+        "/v1/chat/completions",
+        LONG | {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 2},
+    ),
+}
+
+
+class Faults:
+    """Writes the rules that injection/sitecustomize.py follows."""
+
+    def __init__(self):
+        self._scratch = tempfile.TemporaryDirectory()
+        self.folder, self._ids = Path(self._scratch.name), count()
+        self.injector = str(Path(__file__).parent / "injection")
+        self.environment = os.environ | {"TEST_FAULTS": str(self.folder), "PYTHONPATH": self.injector}
+        self.clear()
+
+    def set(self, action, place="forward", **conditions):
+        self._rule = {"id": next(self._ids), "do": action, "in": place, **conditions}
+        self._write([self._rule])
+
+    def clear(self):
+        self._write([])
+
+    def wait_until_fired(self):
+        wait_until((self.folder / f"fired-{self._rule['id']}").exists, f"the fault {self._rule}")
+
+    def _write(self, rules):
+        (self.folder / "new.json").write_text(json.dumps(rules))
+        (self.folder / "new.json").replace(self.folder / "rules.json")
+
+
+class FaultyServer(Server):
+    def __init__(self, model, *flags, faults=None, **options):
+        self.faults = faults or Faults()
+        self.reports = self.faults.folder / "reports"
+        self._pool = ThreadPoolExecutor(64)
+        flags = ("--crash-report-dir", self.reports, "--max-num-batched-tokens", 64, *flags)
+        super().__init__(model, *flags, env=self.faults.environment, **options)
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self._pool.shutdown()
+
+    @property
+    def incidents(self):
+        return self.log.count(" failed: ")
+
+    def start(self, path, body):
+        """Returns a future for the transcript."""
+        return self._pool.submit(transcript, self.send(path, body))
+
+    def start_features(self):
+        """Starts every feature, streamed and not. Returns a function that waits for their transcripts."""
+        futures = {
+            (name, stream): self.start(
+                path, body | ({"stream": True, "stream_options": {"include_usage": True}} if stream else {})
+            )
+            for name, (path, body) in FEATURES.items()
+            for stream in (True, False)
+        }
+        return lambda: {key: future.result() for key, future in futures.items()}
+
+    def signal_mid_stream(self, number, position=60):
+        """Returns, like start_features, once the signal has been sent in the middle of a step."""
+        self.faults.set("hold", position=position, prompts=[10], once=True)
+        transcripts = self.start_features()
+        self.faults.wait_until_fired()
+        self.engine().send_signal(number)
+        return transcripts
+
+
+def transcript(connection):
+    """The status, and each choice's pieces in order, and then whatever else the reply held."""
+    response = connection.getresponse()
+    content = response.read().decode()
+    connection.close()
+    if not content.startswith(("data: ", ": ")):
+        events = [json.loads(content)]
+    else:
+        *data, done = [line.removeprefix("data: ") for line in content.split("\n\n") if line.startswith("data: ")]
+        assert done == "[DONE]"
+        events = [json.loads(each) for each in data]
+    result = {"status": response.status}
+    for event in events:
+        for choice in event.get("choices", []):
+            result.setdefault(choice["index"], []).append(choice)
+        if "usage" in event:  # how much was cached depends on what ran before
+            result["usage"] = (event["usage"]["prompt_tokens"], event["usage"]["completion_tokens"])
+        if "error" in event:
+            result["error"] = event["error"]
+    return result

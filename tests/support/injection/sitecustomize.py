@@ -1,0 +1,79 @@
+"""Makes an engine misbehave as a test's rules say. Python imports this at start-up when its folder is on PYTHONPATH.
+
+The rules are a JSON list in $TEST_FAULTS/rules.json, read anew each time. A rule has an action ("do") and a place
+("in": start, admit, forward or sample). It may also need a sequence whose prompt starts with each token in "prompts",
+a "position" that one of them has reached, and it may fire only "once". See tests/support/faults.py.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def _rules():
+    return json.loads((_FOLDER / "rules.json").read_text())
+
+
+def _act(rule):
+    (_FOLDER / f"fired-{rule['id']}").touch()
+    match rule["do"]:
+        case "segfault":
+            ctypes.string_at(0)
+        case "abort":
+            ctypes.CDLL(None).abort()
+        case "exception":
+            raise RuntimeError("injected\nfault")
+        case "allocate":
+            bytearray(1 << 60)
+        case "exit":
+            os._exit(0)
+        case "spin":
+            while True:
+                pass
+        case "deadlock":  # in a native call that holds the GIL
+            ctypes.PyDLL(None).pause()
+        case "hold":
+            while rule in _rules():
+                time.sleep(0.005)
+        case "dawdle":
+            time.sleep(0.02)
+        case name:
+            signal.raise_signal(signal.Signals[name])
+
+
+def _consult(place, sequences):
+    """`sequences` holds each one's first token and position."""
+    for rule in _rules():
+        wanted = rule.get("prompts", [])
+        positions = [position for first, position in sequences if first in wanted or not wanted]
+        if (
+            rule["in"] == place
+            and {first for first, _ in sequences}.issuperset(wanted)
+            and max(positions, default=0) >= rule.get("position", 0)
+            and not (rule.get("once") and (_FOLDER / f"fired-{rule['id']}").exists())
+        ):
+            _act(rule)
+
+
+def _hook(owner, name, place, describe):
+    original = getattr(owner, name)
+
+    def injected(*arguments):
+        _consult(place, describe(*arguments))
+        return original(*arguments)
+
+    setattr(owner, name, injected)
+
+
+if "relight.engine" in sys.orig_argv:
+    from relight.engine import runner, scheduler, startup
+
+    _FOLDER = Path(os.environ["TEST_FAULTS"])
+    _hook(startup, "build_engine", "start", lambda *_: [])
+    _hook(scheduler.Scheduler, "add", "admit", lambda _, request: [(request.prompt_ids[0], 0)])
+    _hook(runner.Runner, "forward", "forward", lambda _, plan: [(each.sequence.tokens[0], each.end) for each in plan])
+    _hook(runner, "_sample_row", "sample", lambda sequence, _, position: [(sequence.tokens[0], position)])
