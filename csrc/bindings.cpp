@@ -54,37 +54,43 @@ void bind_layouts(nb::module_& module) {
       .value("float32", Dtype::kFloat32)
       .value("float16", Dtype::kFloat16)
       .value("bfloat16", Dtype::kBfloat16);
-  nb::class_<Rows>(module, "Rows").def("__init__", [](Rows* self, Array<float, 2> data, int width, bool logit_rows_only) {
-    if (data.shape(1) != std::size_t(padded(width))) throw std::invalid_argument("rows must be padded to whole vectors");
-    new (self) Rows{data.data(), width, logit_rows_only};
-  });
-  nb::class_<Matrix>(module, "Matrix").def("__init__", [](Matrix* self, Bytes data, Dtype dtype, int panels, int inputs) {
-    new (self) Matrix{address(data), dtype, panels, inputs};
-  });
+  nb::class_<Rows>(module, "Rows")
+      .def("__init__", [](Rows* self, Array<float, 2> data, int width, bool logit_rows_only) {
+        if (data.shape(1) != std::size_t(padded(width)))
+          throw std::invalid_argument("rows must be padded to whole vectors");
+        new (self) Rows{data.data(), width, logit_rows_only};
+      });
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", [](Matrix* self, Bytes data, Dtype dtype, int panels, int inputs) {
+        new (self) Matrix{address(data), dtype, panels, inputs};
+      });
   nb::class_<KvLayer>(module, "KvLayer")
-      .def("__init__", [](KvLayer* self, Bytes data, Dtype dtype, std::size_t block_stride, int block_size, int kv_heads,
-                          int head_dim) { new (self) KvLayer{address(data), dtype, block_stride, block_size, kv_heads, head_dim}; });
+      .def("__init__", [](KvLayer* self, Bytes data, Dtype dtype, std::size_t block_stride, int block_size,
+                          int kv_heads, int head_dim) {
+        new (self) KvLayer{address(data), dtype, block_stride, block_size, kv_heads, head_dim};
+      });
 }
 
 // Appends a call of one kernel, with everything but the step bound.
 template <class Kernel, class... Arguments>
-void record(Program& program, Cpu& cpu, Kernel Kernels::* kernel, Arguments... arguments) {
+void record(Program& program, Cpu& cpu, Kernel Kernels::*kernel, Arguments... arguments) {
   program.append([=, &cpu](const Step& step) { (cpu.kernels.*kernel)(cpu.pool, step, arguments...); });
 }
 
 void replay(const Program& program, const Ints& token_ids, const Ints& positions, const Ints& slots,
             const Ints& token_starts, const Ints& table_starts, const Ints& block_tables, const Ints& logit_rows,
             const Array<std::int64_t>& progress) {
-  program.replay({int(token_ids.size()), int(token_starts.size()) - 1, int(logit_rows.size()), token_ids.data(),
-                  positions.data(), slots.data(), token_starts.data(), table_starts.data(), block_tables.data(),
-                  logit_rows.data()},
-                 progress.data());
+  program.replay(
+      {int(token_ids.size()), int(token_starts.size()) - 1, int(logit_rows.size()), token_ids.data(), positions.data(),
+       slots.data(), token_starts.data(), table_starts.data(), block_tables.data(), logit_rows.data()},
+      progress.data());
 }
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
-      .def("embed", [](Program& self, Cpu& cpu, Matrix table, Rows out) { record(self, cpu, &Kernels::embed, table, out); })
+      .def("embed",
+           [](Program& self, Cpu& cpu, Matrix table, Rows out) { record(self, cpu, &Kernels::embed, table, out); })
       .def("rms_norm",
            [](Program& self, Cpu& cpu, Rows x, Bytes weight, float eps, Rows out) {
              record(self, cpu, &Kernels::rms_norm, x, Rows{}, floats(weight), eps, out, Rows{});
@@ -99,18 +105,14 @@ void bind_program(nb::module_& module) {
            })
       .def("select_logit_rows",
            [](Program& self, Cpu& cpu, Rows x, Rows out) { record(self, cpu, &Kernels::select_logit_rows, x, out); })
-      .def("rotary_angles",
-           [](Program& self, Cpu& cpu, Array<const float> frequencies, Rows out) {
-             record(self, cpu, &Kernels::rotary_angles, frequencies.data(), out);
-           })
+      .def("rotary_angles", [](Program& self, Cpu& cpu, Array<const float> frequencies,
+                               Rows out) { record(self, cpu, &Kernels::rotary_angles, frequencies.data(), out); })
       .def("rotary_kv_write",
            [](Program& self, Cpu& cpu, Rows qkv, Rows angles, KvLayer cache, Rows queries) {
              record(self, cpu, &Kernels::rotary_kv_write, qkv, angles, cache, queries);
            })
-      .def("attention",
-           [](Program& self, Cpu& cpu, Rows queries, KvLayer cache, float scale, Rows out) {
-             record(self, cpu, &Kernels::attention, queries, cache, scale, out);
-           })
+      .def("attention", [](Program& self, Cpu& cpu, Rows queries, KvLayer cache, float scale,
+                           Rows out) { record(self, cpu, &Kernels::attention, queries, cache, scale, out); })
       .def("replay", replay, Unlocked());
 }
 

@@ -1,5 +1,7 @@
 #include "thread_pool.h"
 
+#include <signal.h>
+
 #include <chrono>
 #include <new>
 
@@ -30,14 +32,22 @@ int claim(std::atomic<std::uint64_t>& unclaimed, bool steal) {
   }
 }
 
+// Leaves signals from outside to Python's thread, whose stack can be read safely only while it is interrupted.
+void block_outside_signals() {
+  sigset_t blocked;
+  sigfillset(&blocked);
+  for (int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&blocked, own);
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+}
+
 }  // namespace
 
-Scratch::~Scratch() { operator delete(data_, std::align_val_t{kCacheLine}); }
+Scratch::~Scratch() { operator delete (data_, std::align_val_t{kCacheLine}); }
 
 void* Scratch::reserve(std::size_t bytes) {
   if (bytes > size_) {
-    void* larger = operator new(bytes, std::align_val_t{kCacheLine});
-    operator delete(data_, std::align_val_t{kCacheLine});
+    void* larger = operator new (bytes, std::align_val_t{kCacheLine});
+    operator delete (data_, std::align_val_t{kCacheLine});
     data_ = larger;
     size_ = bytes;
   }
@@ -96,6 +106,7 @@ void ThreadPool::run(int tasks, const void* closure, Call call) {
 }
 
 void ThreadPool::work(int thread) {
+  block_outside_signals();
   for (std::uint64_t seen = 0;;) {
     posted_.wait([&] { return jobs_posted_.load() != seen; });
     seen = jobs_posted_.load();

@@ -47,9 +47,8 @@ class ThreadPool {
   // Calls body(task, scratch) for each task in [0, tasks); the scratch belongs to the thread that runs the task.
   template <class Body>
   void for_each(int tasks, const Body& body) {
-    run(tasks, &body, [](const void* closure, int task, Scratch& scratch) {
-      (*static_cast<const Body*>(closure))(task, scratch);
-    });
+    run(tasks, &body,
+        [](const void* closure, int task, Scratch& scratch) { (*static_cast<const Body*>(closure))(task, scratch); });
   }
 
   // For what one job of a kernel hands to the next.

@@ -55,7 +55,8 @@ class HeadAttention {
     for (int start = 0; start < context; start += kSpan) {
       for (int tile = 0; tile < kSpanTiles + kTilesAhead; ++tile) {
         const int position = lesser(start + tile * kLanes, context - 1);
-        tiles_[tile] = kv_tile<Format>(cache_, blocks_[position / cache_.block_size], kv_head_, position % cache_.block_size);
+        tiles_[tile] =
+            kv_tile<Format>(cache_, blocks_[position / cache_.block_size], kv_head_, position % cache_.block_size);
       }
       for (int row = 0; row < rows_; row += kTileRows) {
         with_height(lesser(kTileRows, rows_ - row), [&](auto height) { attend<height()>(row, start); });
@@ -87,7 +88,8 @@ class HeadAttention {
   template <int Height>
   void attend(int first_row, int span_start) {
     int counts[Height];
-    for (int row = 0; row < Height; ++row) counts[row] = greater(0, lesser(kSpan, visible_to(first_row + row) - span_start));
+    for (int row = 0; row < Height; ++row)
+      counts[row] = greater(0, lesser(kSpan, visible_to(first_row + row) - span_start));
     if (counts[Height - 1] == 0) return;
     // Only the first pass over a span finds it outside the cache.
     if (first_row == 0) {

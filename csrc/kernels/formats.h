@@ -87,9 +87,12 @@ struct Float16 {
 template <class Use>
 void with_format(Dtype dtype, const Use& use) {
   switch (dtype) {
-    case Dtype::kFloat32: return use(Float32{});
-    case Dtype::kFloat16: return use(Float16{});
-    case Dtype::kBfloat16: return use(Bfloat16{});
+    case Dtype::kFloat32:
+      return use(Float32{});
+    case Dtype::kFloat16:
+      return use(Float16{});
+    case Dtype::kBfloat16:
+      return use(Bfloat16{});
   }
 }
 

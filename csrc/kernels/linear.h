@@ -22,8 +22,8 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const vo
         const int run = lesser(kRun, inputs - start);
         for (int row = begin; row < end; ++row) {
           // A file need not align its tensors, so they are read as bytes.
-          const char* from = static_cast<const char*>(source) +
-                             (std::size_t(row - first_row) * inputs + start) * sizeof(Stored);
+          const char* from =
+              static_cast<const char*>(source) + (std::size_t(row - first_row) * inputs + start) * sizeof(Stored);
           Stored* to = panel_of<Format>(matrix, panel) + start * kLanes + Format::slot(row % kLanes);
           RELIGHT_UNROLL for (int k = 0; k < run; ++k) to[k * kLanes] = read<Stored>(from + k * sizeof(Stored));
         }
@@ -82,7 +82,8 @@ class Product {
                   [&](auto height) { interleave<height()>(tile_start(tile), tile_inputs(tile)); });
     });
 
-    const int groups = ceil_div(tiles, greater(kMinGroupTiles, kGroupBytes / (kTileRows * inputs * int(sizeof(float)))));
+    const int groups =
+        ceil_div(tiles, greater(kMinGroupTiles, kGroupBytes / (kTileRows * inputs * int(sizeof(float)))));
     const int columns = gated_ ? matrix_.panels / 2 : matrix_.panels;
     pool.for_each(groups * columns, [&](int task, Scratch&) {
       const int group = task / columns, first_tile = group * tiles / groups, end_tile = (group + 1) * tiles / groups;

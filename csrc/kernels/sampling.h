@@ -14,7 +14,9 @@ struct Candidate {
   std::int32_t id;
 };
 
-constexpr auto kBetter = [](Candidate a, Candidate b) { return a.value > b.value || (a.value == b.value && a.id < b.id); };
+constexpr auto kBetter = [](Candidate a, Candidate b) {
+  return a.value > b.value || (a.value == b.value && a.id < b.id);
+};
 
 // The largest logit, or NaN if any is not finite.
 inline float finite_peak(const float* logits, int vocab) {
@@ -113,7 +115,8 @@ inline int sample_row(const float* logits, int vocab, const Sampling& how, Scrat
   if (how.top_p < 1) {
     // Weights below this can't add up to the share that is cut, so they need no ranking.
     const auto hopeless = float((1 - how.top_p) * mass / count / 2);
-    count = int(std::remove_if(candidates, candidates + count, [&](Candidate c) { return c.value < hopeless; }) - candidates);
+    count = int(std::remove_if(candidates, candidates + count, [&](Candidate c) { return c.value < hopeless; }) -
+                candidates);
     floor = nucleus_floor(candidates, count, how.top_p * mass);
   }
 
@@ -140,7 +143,8 @@ inline void score_row(const float* logits, int vocab, const Scoring& what, Scrat
   *what.rank = 0;
   if (peak != peak) return;
   Vec mass = {};
-  for (int i = 0; i < vocab; i += kLanes) mass = mass + exp(load_first(logits + i, vocab - i, -kInfinity) - splat(peak));
+  for (int i = 0; i < vocab; i += kLanes)
+    mass = mass + exp(load_first(logits + i, vocab - i, -kInfinity) - splat(peak));
   const float log_mass = logf(lane_sum(mass));
   int rank = 1;
   for (int id = 0; id < vocab; ++id) rank += logits[id] > own;
@@ -157,7 +161,8 @@ inline void score_row(const float* logits, int vocab, const Scoring& what, Scrat
 }
 
 inline void score(ThreadPool& pool, Rows logits, const Scoring* rows, int count) {
-  pool.for_each(count, [&](int i, Scratch& scratch) { score_row(logits.row(rows[i].row), logits.width, rows[i], scratch); });
+  pool.for_each(count,
+                [&](int i, Scratch& scratch) { score_row(logits.row(rows[i].row), logits.width, rows[i], scratch); });
 }
 
 }  // namespace relight::RELIGHT_ISA

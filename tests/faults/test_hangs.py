@@ -15,7 +15,7 @@ LONGER_THAN_A_DEADLINE = 7
 
 def test_a_stopped_engine_mid_stream(server, undisturbed):
     assert server.signal_mid_stream(signal.SIGSTOP)() == undisturbed
-    server.wait_for_log(r"Engine 1 failed: it (was stopped|hung) in a step.*\n  Where: .*turn")
+    server.wait_for_log(r"Engine 1 failed: it (was stopped|hung) in a step.*\n  Where: .*\.py:\d+")
 
 
 def test_a_stopped_engine_while_idle(server, undisturbed):

@@ -56,7 +56,7 @@ def test_a_crash_in_a_kernel_names_the_operation(real_model):
 def test_replay_runs_the_failing_batch_again(tiny_model):
     with FaultyServer(tiny_model, "--crash-report-tokens") as server:
         server.faults.set("segfault", prompts=[POISON, 20], position=200)
-        server.start("/v1/completions", LONG | {"prompt": [[POISON] * 100, [20] * 90], "n": 2, "stop_token_ids": [0]})
+        server.start("/v1/completions", LONG | {"prompt": [[POISON] * 100, [20] * 90], "n": 2})
         path = shutil.copy(first_report(server), server.faults.folder)
     again = run_relight("replay", path, env=server.faults.environment)
     assert (again.returncode, "Now: SIGSEGV" in again.stdout) == (1, True), again.stderr

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 import relight
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 
 HELLO = [{"role": "user", "content": "hello"}]
 ENDLESS = {"ignore_eos": True}
@@ -155,12 +155,12 @@ def test_models_health_and_version(tiny_server):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_aborts_running_and_queued_work(tiny_model, stream):
-    # With one seat, these would keep the engine busy for hours.
+    # With one seat, this would keep the engine busy for a long time, and the queue full.
     body = {"prompt": ["a"] * 4, "n": 1024, "max_tokens": 2000, "ignore_eos": True, "stream": stream}
-    with Server(tiny_model, "--max-num-seqs", 1) as server:
-        connections = [server.send("/v1/completions", body) for _ in range(8)]
-        server.call("/health")
-        for connection in connections:
-            connection.close()
+    with Server(tiny_model, "--max-num-seqs", 1, "--max-waiting-seqs", 1) as server:
+        connection = server.send("/v1/completions", body)
+        wait_until(lambda: server.call("/ready")[0] == 503, "the queue to fill")
+        connection.close()
+        wait_until(lambda: server.call("/ready")[0] == 200, "the queue to empty")
         assert complete(server, extra_body=ENDLESS).usage.completion_tokens == 16
         assert "Traceback" not in server.log

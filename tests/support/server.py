@@ -14,7 +14,7 @@ from pathlib import Path
 import openai
 import psutil
 
-PATIENCE = 120  # bounds a test that has failed; nothing is timed
+PATIENCE = 60  # bounds a test that has failed; nothing is timed
 
 
 def wait_until(condition, what):

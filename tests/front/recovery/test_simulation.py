@@ -34,7 +34,7 @@ class Engine:
     def __init__(self, world, generation):
         self.world, self.generation = world, generation
         self.inbox, self.outbox, self._held = deque(), deque(), []
-        self.state, self.loop = "starting", None
+        self.state, self.loop, self.by_chance = "starting", None, False
 
     def receive(self, timeout):
         return [self.inbox.popleft() for _ in range(self.world.rng.randint(bool(self.inbox), len(self.inbox)))]
@@ -103,17 +103,18 @@ class World:
         self.faults_left, self.fault_rate = rng.randint(0, 6), rng.choice([0.01, 0.05, 0.3])
         self.poison_effect, position = rng.choice([CrashError, CrashError, HangError]), rng.randint(1, 9)
         self.poison_strikes = lambda chunk: chunk.end >= position
-        self.seen, self._struck_alone = Counter(), Counter()
+        self.seen, self._struck_an_investigation = Counter(), False
         self.supervisor = Supervisor(self, lambda: self.now, len, max_restarts)
 
     def maybe_fail(self):
         if not (self.started and self.faults_left and self.rng.random() < self.fault_rate):
             return
-        # Chance that strikes the same lone request again and again can't be told from poison.
-        if len(admitted := list(self.supervisor.journal.admitted.values())) == 1:
-            self._struck_alone[admitted[0]] += 1
-            if self._struck_alone[admitted[0]] > 1:
-                return
+        # Chance that strikes twice in one investigation can't be told from poison.
+        investigating = bool(self.supervisor._suspects.on_trial())
+        if investigating and self._struck_an_investigation:
+            return
+        self._struck_an_investigation = investigating
+        self.engine.by_chance = True
         self.faults_left -= 1
         self.seen[f"fault while {self.engine.state}"] += 1
         raise self.rng.choice([CrashError, CrashError, HangError])
@@ -166,7 +167,9 @@ class World:
         # What it never got to send turns up later, in any order.
         self.late += [(engine.generation, message) for message in engine._held]
         self.engine = None
-        self.supervisor.on_death(engine.generation, Death("simulated", killed=self.rng.random() < 0.3))
+        self.supervisor.on_death(
+            engine.generation, Death("simulated", killed=engine.by_chance and self.rng.random() < 0.5)
+        )
 
     def run(self, clients, meddle=True):
         arrivals, supervisor = clients[::-1], self.supervisor

@@ -299,7 +299,7 @@ class Supervisor:
             self._canary = None
         elif suspects := [work for work in batch if work.entry in self.journal.live]:
             was_open = bool(self._suspects.on_trial())
-            self._suspects.on_crash(suspects, alone=width == 1, killed=death.killed)
+            self._suspects.on_crash(suspects, in_step=self._step is not None, alone=width == 1, killed=death.killed)
             if not was_open and self._suspects.on_trial():
                 self._investigated = len(suspects)
         return self._step or []

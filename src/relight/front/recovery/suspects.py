@@ -21,9 +21,14 @@ _CLEARING_STEPS, _CHRONIC_CRASHES = 4, 8
 class _Mark:
     start: int
     end: int
+    in_step: bool
     crashes: int = 1
     solo_crashes: int = 0
     good_steps: int = 0  # that reached the end of the place where it crashed
+
+    def same_place(self, earlier: "_Mark") -> bool:
+        overlap = self.start < earlier.end and earlier.start < self.end
+        return overlap and self.in_step == earlier.in_step and earlier.good_steps == 0
 
     @property
     def passed(self) -> bool:
@@ -50,15 +55,14 @@ class Suspects:
             if mark.good_steps >= _CLEARING_STEPS:
                 del self._marks[entry]
 
-    def on_crash(self, batch: list[Work], *, alone: bool, killed: bool) -> None:
+    def on_crash(self, batch: list[Work], *, in_step: bool, alone: bool, killed: bool) -> None:
         """`alone` says that the step held nothing else, not even an entry that has since ended."""
         trial, any_repeated = self.on_trial(), False
         for entry, start, end in batch:
-            old, mark = self._marks.get(entry), _Mark(start, end)
+            old, mark = self._marks.get(entry), _Mark(start, end, in_step)
             if old and not killed:
                 mark.crashes += old.crashes
-            same_place = old is not None and old.good_steps == 0 and start < old.end and old.start < end
-            repeated = same_place or mark.crashes >= _CHRONIC_CRASHES
+            repeated = (old is not None and mark.same_place(old)) or mark.crashes >= _CHRONIC_CRASHES
             if alone and trial == [entry]:
                 mark.solo_crashes = 1 + (old.solo_crashes if old and repeated else 0)
             self._marks[entry] = mark
