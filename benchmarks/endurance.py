@@ -37,9 +37,8 @@ def main() -> None:
                 gap = (time.perf_counter() - started) / (REQUESTS * TOKENS)
                 time.sleep(0.5)
                 memory, descriptors = server.footprint()
-                print(
-                    f"{done * REQUESTS * TOKENS:7} steps  {gap * 1e3:.2f} ms a token  {memory / 1e6:.1f} MB  {descriptors} descriptors"
-                )
+                steps = done * REQUESTS * TOKENS
+                print(f"{steps:7} steps  {gap * 1e3:.2f} ms a token  {memory / 1e6:.1f} MB  {descriptors} descriptors")
 
             def cpu_seconds() -> float:
                 return sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children(recursive=True))

@@ -21,8 +21,9 @@ RELIGHT_INLINE void accumulate(Vec (&sums)[Height], const float* x, const typena
   constexpr int kUnroll = 4;
   const char* wanted = static_cast<const char*>(ahead);
   for (; depth >= kUnroll; depth -= kUnroll) {
-    RELIGHT_UNROLL for (int byte = 0; byte < kUnroll * AheadBytes; byte += kCacheLine)
-        __builtin_prefetch(wanted + byte);
+    RELIGHT_UNROLL for (int byte = 0; byte < kUnroll * AheadBytes; byte += kCacheLine) {
+      __builtin_prefetch(wanted + byte);
+    }
     RELIGHT_UNROLL for (int k = 0; k < kUnroll; ++k) add(k);
     x += kUnroll * Step, panel += kUnroll * kLanes, wanted += kUnroll * AheadBytes;
   }
