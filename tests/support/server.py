@@ -48,10 +48,10 @@ def engine_of(front):
 
 
 class Server:
-    def __init__(self, model, *flags, prefix=(), wait=True, **options):
+    def __init__(self, model, *flags, program=(sys.executable, "-m", "relight"), prefix=(), wait=True, **options):
         self._scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self._scratch.name)
-        command = [*prefix, sys.executable, "-m", "relight", "serve", str(model), "--port", "0", *map(str, flags)]
+        command = [*prefix, *program, "serve", str(model), "--port", "0", *map(str, flags)]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, **{"stderr": log, "start_new_session": True} | options)
         if wait:
