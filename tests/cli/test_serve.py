@@ -1,8 +1,10 @@
 import os
+import shutil
 import socket
 
 import pytest
 
+from relight.front.hub import locate_model
 from tests.support.checkpoints import copy_model, write_tiny_model
 from tests.support.server import Server, run_relight
 
@@ -17,7 +19,13 @@ def assert_fails_plainly(words, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("model", "words"), [("./no/such/folder", "no folder"), ("nobody/nothing", "could not be downloaded")]
+    ("model", "words"),
+    [
+        ("./no/such/folder", "no folder"),
+        ("~nobody-here/m", "no folder"),
+        ("x" * 300, "no folder"),
+        ("nobody/nothing", "could not be downloaded"),
+    ],
 )
 def test_a_missing_model(model, words):
     assert_fails_plainly(words, model)
@@ -42,6 +50,25 @@ def test_a_damaged_file_is_named(tiny_model, tmp_path, name, kept):
     path = copy_model(tiny_model, tmp_path) / name
     os.truncate(path, int(path.stat().st_size * kept))
     assert_fails_plainly(str(path), tmp_path)
+
+
+def test_weights_that_give_nans_stop_the_start(tiny_model, tmp_path):
+    path = copy_model(tiny_model, tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-40_000] + b"\xff" * 40_000)
+    assert_fails_plainly("NaN", tmp_path)
+
+
+def test_a_partly_filled_cache_is_completed(real_model, tmp_path):
+    snapshot = locate_model(real_model, None).folder
+    repository = tmp_path / snapshot.parents[1].name
+    shutil.copytree(snapshot.parents[1] / "refs", repository / "refs")
+    (partial := repository / "snapshots" / snapshot.name).mkdir(parents=True)
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (partial / name).symlink_to((snapshot / name).resolve())
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    for environment, status in [(OFFLINE, 400), (os.environ.copy(), 200)]:
+        with Server(real_model, env=environment | {"HF_HUB_CACHE": str(tmp_path)}) as server:
+            assert server.call("/v1/chat/completions", body)[0] == status
 
 
 def test_a_missing_shard_is_named(tmp_path):

@@ -61,6 +61,12 @@ def test_one_bad_prompt_refuses_the_call_and_leaves_the_llm_usable(llm):
     assert len(llm.generate("fine", GREEDY)[0].outputs[0].token_ids) == 12
 
 
+@pytest.mark.parametrize("prompt", [b"abc", None, 5, {"prompt": "a", "multi_modal_data": {}}, [[1.5]]])
+def test_what_is_no_prompt_is_refused(llm, prompt):
+    with pytest.raises(InvalidRequestError):
+        llm.generate(prompt)
+
+
 def test_it_works_under_a_running_event_loop(llm):
     async def notebook_cell():
         return llm.generate("x", GREEDY)

@@ -63,6 +63,14 @@ def test_a_checkpoint_that_mixes_precisions(tiny_model, tmp_path):
     assert_matches_transformers(tmp_path, "native")
 
 
+def test_a_tied_matrix_saved_under_the_name_of_the_head(tmp_path):
+    path = write_tiny_model(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    request = Admit(0, [5, 6, 7], Decoding(max_tokens=9))
+    expected = run_all(*build(tmp_path), [request])
+    save_file({name.replace("model.embed_tokens", "lm_head"): t.clone() for name, t in load_file(path).items()}, path)
+    assert run_all(*build(tmp_path), [request]) == expected
+
+
 def test_prompt_logprobs_of_a_real_model(real_model):
     prose = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())[:6500]
     texts = [

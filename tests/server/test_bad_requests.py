@@ -39,6 +39,9 @@ CASES = [
     (CHAT, "top_logprobs", 1_000_000),
     (CHAT, "top_logprobs", 2),
     (CHAT, "max_completion_tokens", 0),
+    (CHAT, "max_completion_tokens", 9000),
+    (COMPLETION, "prompt", "half an emoji \ud83d"),
+    (CHAT, "messages", [{"role": "user", "content": "\ud83d"}]),
 ]
 
 
@@ -52,12 +55,23 @@ def test_a_bad_field_is_named_in_a_400_before_any_stream_opens(tiny_server, path
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b'{"a":' * 100_000],
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "a", "top_p": NaN}', b'{"a":' * 100_000],
     ids=lambda body: repr(body[:20]),
 )
 def test_a_body_that_is_not_a_json_object(tiny_server, body):
     status, reply = tiny_server.call(COMPLETION, body)
     assert (status, "JSON" in reply["error"]["message"]) == (400, True)
+
+
+def test_a_bad_prompt_in_a_list_is_pointed_out(tiny_server):
+    assert "prompt 1," in tiny_server.call(COMPLETION, {"prompt": [[5], [], [6]]})[1]["error"]["message"]
+
+
+def test_a_small_request_cannot_ask_for_a_huge_reply(tiny_server):
+    status, body = tiny_server.call(
+        COMPLETION, {"prompt": [5] * 2000, "n": 128, "max_tokens": 1, "prompt_logprobs": 20}
+    )
+    assert (status, "2,000,000" in body["error"]["message"]) == (400, True)
 
 
 def test_other_refusals_have_the_same_shape(tiny_server):

@@ -106,6 +106,19 @@ def test_echo_scores_the_prompt_as_generation_scored_it(tiny_server):
     assert echoed.usage.completion_tokens == 0
 
 
+def test_text_offsets_point_into_the_text(tiny_server):
+    choice = complete(
+        tiny_server, prompt="a😀b the fox", echo=True, logprobs=0, max_tokens=40, extra_body=ENDLESS
+    ).choices[0]
+    assert choice.logprobs.text_offset[:7] == [0, 0, 1, 1, 1, 1, 2]  # BOS, a, four bytes, b
+    for token, offset in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True):
+        if "\ufffd" not in token and token not in (
+            "<s>",
+            "</s>",
+        ):  # an unfinished character may come out just before it
+            assert choice.text[offset:].lstrip("\ufffd").startswith(token)
+
+
 def test_seeds(tiny_server):
     def texts(**fields):
         return [choice.text for choice in complete(tiny_server, extra_body=ENDLESS, **fields).choices]

@@ -58,6 +58,14 @@ def test_special_tokens_are_skipped_on_request(tokenizer):
     assert detokenize(tokenizer, [], [*the, 0, *the], skip=False) == tokenizer.decode([*the, 0, *the])
 
 
+@pytest.mark.parametrize(
+    "raw", ["😀".encode() + b"\xf0", b"\x80\n\nthe", "😀".encode() + b"\x80" + "😀😀".encode() + b"\xe2the"]
+)
+def test_a_bad_byte_spoils_nothing_around_it(sentencepiece, raw):
+    byte_ids, the = [8 + byte for byte in raw.removesuffix(b"the")], [6] * raw.endswith(b"the")
+    assert detokenize(Tokenizer(sentencepiece), [7], byte_ids + the) == raw.decode(errors="replace")
+
+
 def test_random_bytes_read_as_they_do_when_decoded_at_once(tiny_model):
     tokenizer, rng = Tokenizer(tiny_model), random.Random(0)
     for _ in range(500):

@@ -15,11 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ServerSettings)
 
 
+def _exit_before_serving(*_: object) -> None:
+    """There is nothing to finish yet, and a download's threads shouldn't be waited for."""
+    try:
+        from relight.front.hub import discard_partial_downloads
+
+        discard_partial_downloads()
+    finally:
+        os._exit(0)
+
+
 def run(values: Mapping[str, object]) -> int:
-    # Until the server takes these over there is nothing to finish, and a download's threads shouldn't be waited for.
-    # As PID 1, a process without a handler would not stop at all.
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda *_: os._exit(0))
+    for stop in (signal.SIGTERM, signal.SIGINT):  # as PID 1, a process without a handler would not stop at all
+        signal.signal(stop, _exit_before_serving)
 
     import asyncio
     import logging

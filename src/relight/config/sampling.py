@@ -61,6 +61,9 @@ class SamplingParams:
             self.logprobs = _integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.prompt_logprobs is not None:
             self.prompt_logprobs = _integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            if getattr(self, name) not in (True, False):
+                raise InvalidRequestError(f"{name} must be True or False, not {brief(getattr(self, name))}.", name)
         self.stop = _list("stop", [self.stop] if isinstance(self.stop, str) else self.stop, MAX_STOP_STRINGS)
         if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop):
             raise InvalidRequestError(f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters.", "stop")

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from numbers import Integral
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -80,15 +81,19 @@ Settings = TypeVar("Settings", bound=Struct)
 
 
 def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settings:
-    """Checks values from the command line or from keywords. Numbers and booleans may come as text."""
+    """Checks values from the command line or from keywords. Numbers and booleans may come as text; None is the default."""
     fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
     checked = {}
     for name, value in values.items():
         if name not in fields:
             close = difflib.get_close_matches(name, fields, n=1)
             raise StartupError(f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+        if value is None and name != "model":
+            continue
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        elif isinstance(value, Integral) and not isinstance(value, bool):
+            value = int(value)
         if name == "max_model_len" and value in (-1, "-1"):
             value = "auto"
         annotation = fields[name]

@@ -28,7 +28,8 @@ def plan_capacity(
     if spare < block_bytes:
         raise StartupError(
             f"The model needs {format_bytes(available - spare + block_bytes)} with its buffers, "
-            f"but only {format_bytes(available)} is available. Free some memory, or choose a smaller model."
+            f"but only {format_bytes(available)} is available. Free some memory, choose a smaller model, or "
+            "lower --max-num-seqs and --max-num-batched-tokens."
         )
 
     context_blocks = -(-context // settings.block_size)

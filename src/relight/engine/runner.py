@@ -11,7 +11,7 @@ from relight.engine.sequence import Chunk, Plan, Sequence
 from relight.messages import Score, SequenceOutput
 
 _NOTHING = np.empty(0, np.int32)
-_NOT_FINITE_ERROR = "The model produced a NaN or an infinity for this request."
+_NOT_FINITE_ERROR = "The model produced a NaN or an infinity."
 _GREEDY = SampleRow(0, 0.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, _NOTHING, _NOTHING)
 
 

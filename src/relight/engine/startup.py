@@ -31,7 +31,7 @@ def build_engine(launch: Launch, keeper: Keeper, report: Report) -> tuple[Schedu
     backend = choose_backend(settings.kernels, settings.device, settings.threads or machine.usable_cores())
     model = build_model(config)
     weights = keeper.find(_WEIGHTS_KEY)
-    checkpoint = {} if weights and precedent else read_checkpoint(Path(launch.folder))
+    checkpoint = {} if weights and precedent else read_checkpoint(Path(launch.folder), tied=config.tie_word_embeddings)
     dtypes = cast(list[Dtype], precedent.weight_dtypes) if weights and precedent else stored_dtypes(model, checkpoint)
     layout = WeightLayout(model, dtypes, backend)
 

@@ -1,12 +1,16 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
+import contextlib
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from relight.config.files import weight_files
+from relight.config.files import read_json, weight_files
 from relight.config.model import GenerationDefaults, ModelConfig, read_generation_defaults, read_model_config
 from relight.errors import StartupError
 
+_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -26,11 +30,12 @@ class ModelFiles:
 
 
 def locate_model(name: str, revision: str | None) -> ModelFiles:
-    folder = Path(name).expanduser()
-    if folder.is_file():
+    # Unlike Path's methods, these don't raise on an unknown user or an overlong name.
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.isfile(folder):  # noqa: PTH113
         raise StartupError(f"{name} is a file. Give the folder that holds config.json and the safetensors weights.")
-    if not folder.is_dir():
-        if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if not name or not os.path.isdir(folder):  # noqa: PTH112
+        if not _HUB_NAME.fullmatch(name):
             raise StartupError(f"There is no folder {name!r}.")
         folder = _cached(name, revision) or _download(name, revision)
     if not (folder / "config.json").exists():
@@ -46,6 +51,16 @@ def locate_model(name: str, revision: str | None) -> ModelFiles:
     return ModelFiles(folder.absolute(), config, read_generation_defaults(folder))
 
 
+def discard_partial_downloads() -> None:
+    """For a process that is about to exit in mid-download. The hub's client would never use these files again."""
+    import psutil
+
+    with contextlib.suppress(OSError, psutil.Error):
+        for file in psutil.Process().open_files():
+            if file.path.endswith(".incomplete"):
+                Path(file.path).unlink()
+
+
 def _cached(name: str, revision: str | None) -> Path | None:
     """A complete copy is used without asking the hub, so a start is quick and needs no network.
 
@@ -57,7 +72,15 @@ def _cached(name: str, revision: str | None) -> Path | None:
     reference = repository / "refs" / revision
     folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
     needed = [folder / "config.json", folder / "tokenizer.json", *weight_files(folder)]
-    return folder if all(path.exists() for path in needed) else None
+    if not all(path.exists() for path in needed):
+        return None
+    # Another tool may have fetched only what it needed. Or the model has no more, which only the hub can say.
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    has_template = "chat_template" in settings or (folder / "chat_template.jinja").exists()
+    if not (settings and has_template and (folder / "generation_config.json").exists()):
+        with contextlib.suppress(StartupError):
+            _fetch(name, folder.name, _SMALL_FILES)
+    return folder
 
 
 def _download(name: str, revision: str | None) -> Path:
@@ -66,8 +89,11 @@ def _download(name: str, revision: str | None) -> Path:
         return folder
     read_model_config(folder)  # refuses a model that can't be served before its gigabytes are fetched
     weights = weight_files(folder)
-    folder = _fetch(name, revision, [path.name for path in weights])
-    if len(weights) > 1 and not all(path.exists() for path in weights):
+    indexed = (folder / "model.safetensors.index.json").exists()
+    folder = _fetch(name, revision, [path.name for path in weights] if indexed else ["model.safetensors"])
+    if not any(folder.glob("*.safetensors")):
+        folder = _fetch(name, revision, ["*.safetensors"])
+    if indexed and not all(path.exists() for path in weights):
         raise StartupError(f"The copy of {name} in {folder} lacks some weights. Start once with the hub in reach.")
     return folder
 
@@ -85,8 +111,9 @@ def _fetch(name: str, revision: str | None, files: list[str]) -> Path:
         problem = f"{name} is neither a folder nor a model on the hub. Check the name; a private model needs HF_TOKEN."
     except Exception as error:  # the client passes on errors from its HTTP library, its downloader and the disk
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        wanted = f"{name} at revision {revision!r}" if revision else name
         problem = (
-            f"{name} is not a folder, is not in the Hugging Face cache, and could not be downloaded.\n{cause}\n"
+            f"{wanted} is not a folder, is not in the Hugging Face cache, and could not be downloaded.\n{cause}\n"
             "Check the name, the network and HF_HUB_OFFLINE."
         )
     raise StartupError(problem)

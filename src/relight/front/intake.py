@@ -31,14 +31,15 @@ class Intake:
         )
         self._seeds = random.Random(seed)
 
-    def prompt(self, source: str | Sequence[int], *, add_special_tokens: bool = True, param: str = "prompt") -> Prompt:
-        token_ids = self._encode(source, add_special_tokens, param) if isinstance(source, str) else source
-        if len(token_ids) == 0:
-            raise InvalidRequestError(f"{param} must not be empty.", param)
-        if len(token_ids) > self.max_model_len:
-            raise self._too_long(f"the prompt has {len(token_ids)} tokens", param)
-        self._check_ids(token_ids, param)
-        return Prompt([int(token_id) for token_id in token_ids], source if isinstance(source, str) else None)
+    def prompts(self, sources: Sequence[str | Sequence[int]], *, add_special_tokens: bool = True) -> list[Prompt]:
+        prompts = []
+        for index, source in enumerate(sources):
+            try:
+                prompts.append(self._prompt(source, add_special_tokens, "prompt"))
+            except InvalidRequestError as error:
+                which = f" That is prompt {index}, counting from 0." if len(sources) > 1 else ""
+                raise InvalidRequestError(f"{error}{which}", error.param) from None
+        return prompts
 
     def chat_prompt(
         self,
@@ -55,7 +56,7 @@ class Intake:
                 "messages",
             )
         text = self._template.render(messages, add_generation_prompt=add_generation_prompt, variables=variables or {})
-        return self.prompt(text, add_special_tokens=add_special_tokens, param="messages")
+        return self._prompt(text, add_special_tokens, "messages")
 
     def decoding(self, prompt: Prompt, params: SamplingParams) -> Decoding:
         length = len(prompt.token_ids)
@@ -85,6 +86,15 @@ class Intake:
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
         )
+
+    def _prompt(self, source: str | Sequence[int], add_special_tokens: bool, param: str) -> Prompt:
+        token_ids = self._encode(source, add_special_tokens, param) if isinstance(source, str) else source
+        if len(token_ids) == 0:
+            raise InvalidRequestError(f"{param} must not be empty.", param)
+        if len(token_ids) > self.max_model_len:
+            raise self._too_long(f"the prompt has {len(token_ids)} tokens", param)
+        self._check_ids(token_ids, param)
+        return Prompt([int(token_id) for token_id in token_ids], source if isinstance(source, str) else None)
 
     def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         if len(text) > _UNREMARKABLE_CHARACTERS and len(text) > self.max_model_len * self.tokenizer.longest_token:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from numbers import Integral
 from os import PathLike
@@ -40,10 +40,10 @@ class LLM:
         A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. `sampling_params` is one object or
         one for each prompt; without it, the model's generation_config.json gives the defaults.
         """
-        many: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        many: list[Any] = list(prompts) if _is_list(prompts) else [prompts]
         if many and isinstance(many[0], Integral):
             many = [many]
-        return self._run([self._prompt(each) for each in many], sampling_params, use_tqdm)
+        return self._run(self._front.intake.prompts([_source(each) for each in many]), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -55,7 +55,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation or many, through the model's chat template."""
-        if isinstance(messages, str | Mapping):
+        if not _is_list(messages):
             raise InvalidRequestError("messages must be a list of objects with a role and a content.", "messages")
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         prompts = [
@@ -78,12 +78,6 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _prompt(self, given: Any) -> Prompt:
-        source = given.get("prompt_token_ids", given.get("prompt")) if isinstance(given, Mapping) else given
-        if not hasattr(source, "__len__") or isinstance(source, bytes):
-            raise InvalidRequestError('A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
-        return self._front.intake.prompt(source)
 
     def _run(self, prompts: list[Prompt], given: Params, show_progress: bool) -> list[RequestOutput]:
         given = self.get_default_sampling_params() if given is None else given
@@ -131,3 +125,17 @@ class LLM:
             finished=True,
             num_cached_tokens=prompt.cached_tokens,
         )
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _source(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        if others := sorted(map(str, prompt.keys() - {"prompt", "prompt_token_ids"})):
+            raise InvalidRequestError(f"relight does not support {', '.join(others)} in a prompt.", "prompt")
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if not (isinstance(prompt, str) or _is_list(prompt)):
+        raise InvalidRequestError('A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
+    return prompt if isinstance(prompt, str) else list(prompt)

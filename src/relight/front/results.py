@@ -39,17 +39,18 @@ class RequestOutput:
     num_cached_tokens: int
 
 
-def logprobs_by_id(tokenizer: Tokenizer, token_id: int, score: Score) -> dict[int, Logprob]:
+def logprobs_by_id(tokenizer: Tokenizer, token_id: int, score: Score, top: int | None = None) -> dict[int, Logprob]:
     """The token itself first, and then the most likely ones."""
     table = {token_id: Logprob(score.logprob, score.rank, tokenizer.token_text(token_id))}
-    for rank, (other, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1):
+    for rank, (other, logprob) in enumerate(zip(score.top_ids[:top], score.top_logprobs, strict=False), 1):
         table[other] = Logprob(logprob, rank, tokenizer.token_text(other))
     return table
 
 
-def prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt) -> list[dict[int, Logprob] | None]:
+def prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt, top: int | None = None) -> list[dict[int, Logprob] | None]:
     """Nothing predicts the first token, so its entry is None."""
-    return [None, *(logprobs_by_id(tokenizer, *pair) for pair in zip(prompt.token_ids[1:], prompt.scores, strict=True))]
+    scored = zip(prompt.token_ids[1:], prompt.scores, strict=True)
+    return [None, *(logprobs_by_id(tokenizer, token_id, score, top) for token_id, score in scored)]
 
 
 def completion_output(tokenizer: Tokenizer, choice: Delta, *, scored: bool) -> CompletionOutput:

@@ -1,5 +1,7 @@
 """Reads a request's JSON body, within limits, into a typed struct."""
 
+import contextlib
+import json
 import re
 from typing import Any, TypeVar
 
@@ -29,8 +31,19 @@ async def read_json(request: Request) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
+        if field := _field_with_lone_surrogate(body):
+            raise InvalidRequestError(f"{field} holds half of a character (a lone surrogate).", field) from None
         raise InvalidRequestError(f"The body is not a valid JSON object: {error}.") from None
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _field_with_lone_surrogate(body: bytearray) -> str | None:
+    """JavaScript sends one when it cuts an emoji in two, and the decoder's own words for that mislead."""
+    with contextlib.suppress(ValueError, RecursionError, AttributeError):
+        for name, value in json.loads(body).items():
+            if name.isidentifier() and re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+                return str(name[:100])
+    return None
 
 
 def parse(fields: dict[str, Any], kind: type[Body]) -> Body:

@@ -24,6 +24,11 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(_encode(content), status, media_type="application/json")
 
 
+def encoded(content: object) -> msgspec.Raw:
+    """A part of a larger reply. As JSON it takes a fraction of the memory that its objects did."""
+    return msgspec.Raw(_encode(content))
+
+
 def event(content: object) -> bytes:
     return b"data: " + _encode(content) + b"\n\n"
 

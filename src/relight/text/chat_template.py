@@ -68,7 +68,7 @@ class ChatTemplate:
 
 def _plain_message(message: Mapping[str, Any], index: int) -> dict[str, Any]:
     """Templates expect the content as one string."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InvalidRequestError(f"messages[{index}] must be an object with a role.", "messages")
     content = message.get("content")
     if isinstance(content, list):
@@ -100,7 +100,9 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer, override: str | None)
         return ChatTemplate(text, tokenizer.special_tokens, str(path))
     source = tokenizer.config.get("chat_template")
     if isinstance(source, list):  # several templates, by name
-        source = next((each.get("template") for each in source if each.get("name") == "default"), None)
+        source = {str(each.get("name")): each.get("template") for each in source if isinstance(each, dict)}.get(
+            "default"
+        )
     if not isinstance(source, str):
         return None
     return ChatTemplate(source, tokenizer.special_tokens, str(folder / "tokenizer_config.json"))

@@ -65,19 +65,27 @@ class Tokenizer:
         text: str = self._inner.decode(token_ids, skip_special_tokens=False)
         return text
 
+    def raw_bytes(self, token_id: int) -> bytes | None:
+        """The bytes of a byte-level or byte-fallback token, which may be part of a character."""
+        piece = self._piece(token_id)
+        if self._byte_level:
+            encoded = token_id not in self._added and all(char in _BYTE_OF for char in piece)
+            return bytes(_BYTE_OF[char] for char in piece) if encoded else piece.encode()
+        byte = _BYTE_TOKEN.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else None
+
     def token_bytes(self, token_id: int) -> bytes:
-        """What one token adds to a text, which may be part of a character."""
-        piece: str = self._inner.id_to_token(token_id) or ""  # a model's vocabulary may be padded beyond ours
-        if token_id in self._added:
-            return piece.encode()
-        if self._byte_level and all(char in _BYTE_OF for char in piece):
-            return bytes(_BYTE_OF[char] for char in piece)
-        if byte := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        return piece.replace("\u2581", " ").encode()
+        """What one token adds in the middle of a text."""
+        if (raw := self.raw_bytes(token_id)) is not None:
+            return raw
+        piece = self._piece(token_id)
+        return (piece if token_id in self._added else piece.replace("\u2581", " ")).encode()
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
+
+    def _piece(self, token_id: int) -> str:
+        return self._inner.id_to_token(token_id) or ""  # a model's vocabulary may be padded beyond ours
 
 
 def _token_text(value: Any) -> str | None:

@@ -45,8 +45,11 @@ class StoredTensor:
         return raw.view(np.float16).astype(np.float32).view(np.uint8)
 
 
-def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
-    return {tensor.name: tensor for path in weight_files(folder) for tensor in _read_header(path)}
+def read_checkpoint(folder: Path, *, tied: bool) -> dict[str, StoredTensor]:
+    tensors = {tensor.name: tensor for path in weight_files(folder) for tensor in _read_header(path)}
+    if tied and (head := tensors.pop("lm_head.weight", None)):  # a tied matrix is saved under either name, or both
+        tensors.setdefault("model.embed_tokens.weight", head)
+    return tensors
 
 
 def _read_header(path: Path) -> list[StoredTensor]:

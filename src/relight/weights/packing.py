@@ -9,8 +9,8 @@ from relight.errors import StartupError
 from relight.weights.checkpoint import StoredTensor
 
 _ALIGNMENT = 64
-# Some checkpoints store these although they follow from the config or from a tied embedding.
-_REDUNDANT = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "lm_head.weight")
+# Some checkpoints store these although they follow from the config.
+_REDUNDANT = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 
 class _Place(NamedTuple):

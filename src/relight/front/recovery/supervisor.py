@@ -200,8 +200,12 @@ class Supervisor:
             self._on_canary_done()
 
     def on_error(self, error: EngineError) -> None:
-        if self._state is not _State.ENDED:  # the engine survived it, which is all that a canary asks
+        if self._state is _State.ENDED:
+            return
+        if self._has_started:  # the engine survived it, which is all that matters by now
             self._on_canary_done()
+        else:
+            self._give_up(f"The model failed its first test. {error}\nIts weights may be damaged: download them again.")
 
     def _on_canary_done(self) -> None:
         self._canary, self._fruitless_crashes = None, 0
@@ -246,7 +250,8 @@ class Supervisor:
             if (owner := self.journal.admitted.get(output.sequence_id)) is None:
                 continue
             if output.error is not None:
-                self._host.warn(f"Request {owner.request_id} failed, and the others go on. {output.error}")
+                if owner is not self._canary:
+                    self._host.warn(f"Request {owner.request_id} failed, and the others go on. {output.error}")
                 self._fail(owner, EngineError(output.error))
             elif owner.record(output):
                 if output.finish_reason:

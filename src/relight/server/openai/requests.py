@@ -37,6 +37,7 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "prompt_embeds": [],
     "reasoning_effort": ["none"],
     "response_format": [{"type": "text"}],
+    "return_prompt_text": [False],
     "return_token_ids": [False],
     "return_tokens_as_token_ids": [False],
     "structured_outputs": [],
@@ -46,6 +47,7 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "tools": [[]],
     "truncate_prompt_tokens": [],
     "use_beam_search": [False],
+    "web_search_options": [],
 }
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
@@ -88,7 +90,7 @@ class GenerationRequest(Struct, kw_only=True):
     def _sampling_params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         if self.stream_options and not self.stream:
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
-        if self.prompt_logprobs and self.stream:
+        if self.prompt_logprobs is not None and self.stream:
             raise InvalidRequestError("prompt_logprobs can't be streamed.", "prompt_logprobs")
         shared = set(GenerationRequest.__struct_fields__) & set(SamplingParams.__dataclass_fields__)
         given = {name: value for name in shared if (value := getattr(self, name)) is not None}
@@ -133,6 +135,13 @@ class ChatRequest(GenerationRequest, kw_only=True):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    def in_own_terms(self, error: InvalidRequestError) -> InvalidRequestError:
+        """The front speaks of a prompt and of max_tokens, whatever the request called them."""
+        if error.param == "max_tokens" and self.max_completion_tokens:
+            name = "max_completion_tokens"
+            return InvalidRequestError(str(error).replace("max_tokens", name), name)
+        return InvalidRequestError(str(error), "messages") if error.param == "prompt" else error
 
     def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from relight.errors import InvalidRequestError
 from relight.front.generation import Prompt
 from relight.server.admission import Admission
 from relight.server.body import parse, read_json
@@ -50,7 +51,7 @@ class OpenAiApi:
         params = body.sampling_params(intake.sampling_defaults)
         prompts = await _tokenize(
             request,
-            lambda: [intake.prompt(each, add_special_tokens=body.add_special_tokens) for each in body.prompts()],
+            lambda: intake.prompts(body.prompts(), add_special_tokens=body.add_special_tokens),
         )
         generation = self._admission.generate(f"cmpl-{uuid.uuid4().hex}", prompts, params)
         return CompletionReply(body, generation, self._names[0]).response()
@@ -69,7 +70,10 @@ class OpenAiApi:
                 )
             ],
         )
-        generation = self._admission.generate(f"chatcmpl-{uuid.uuid4().hex}", prompts, params)
+        try:
+            generation = self._admission.generate(f"chatcmpl-{uuid.uuid4().hex}", prompts, params)
+        except InvalidRequestError as error:
+            raise body.in_own_terms(error) from None
         return ChatReply(body, generation, self._names[0]).response()
 
     async def _read(self, request: Request, kind: type[Body]) -> Body:
