@@ -1,5 +1,6 @@
 """The engine dies, and every request goes on unchanged."""
 
+import contextlib
 import resource
 import shutil
 import signal
@@ -11,8 +12,8 @@ import psutil
 import pytest
 
 from relight import LLM, EngineError, SamplingParams
-from tests.support.faults import LONG, Faults, FaultyServer
-from tests.support.server import run_relight, wait_until
+from tests.support.faults import LONG, POISON, Faults, FaultyServer
+from tests.support.server import is_gone, run_relight, wait_until
 
 COMPLETIONS = "/v1/completions"
 
@@ -49,8 +50,9 @@ def test_a_crash_at_any_point_leaks_nothing(server, undisturbed):
         return front.num_fds()
 
     before = descriptors()
-    for position in (1, 15, 16, 17, 64, 154, 284, 285, 286, 434):
-        server.faults.set("SIGKILL", position=position, once=True)
+    # Around the end of a block and of the reply, and then within and around a prompt that is being scored.
+    for first, position in [*((10, at) for at in (1, 15, 16, 17, 154)), *((15, at) for at in (1, 150, 285, 286, 434))]:
+        server.faults.set("SIGKILL", prompts=[first], position=position, once=True)
         assert server.start_features()() == undisturbed
     wait_until(lambda: len(list(server.reports.glob("*.json"))) == 10, "the reports")
     wait_until(lambda: descriptors() == before, "the descriptors to be closed")
@@ -59,11 +61,23 @@ def test_a_crash_at_any_point_leaks_nothing(server, undisturbed):
 
 
 def test_a_crash_during_recovery(server, undisturbed):
-    transcripts = server.signal_mid_stream(signal.SIGKILL)
-    server.wait_for_log("Engine 1 failed")
-    server.engine().kill()
+    server.faults.set("hold", position=60)
+    transcripts, first = server.start_features(), server.engine()
+    server.faults.wait_until_fired()
+    first.suspend()
+    server.faults.set("SIGKILL", "start", once=True)
+    first.kill()
     assert transcripts() == undisturbed
     server.wait_for_log("Engine 2 failed")
+
+
+def test_a_child_of_the_engine_dies_with_it(server, undisturbed):
+    server.faults.set("segfault, leaving a child", position=60, once=True)
+    assert server.start_features()() == undisturbed
+    server.wait_for_log("Engine 1 failed: SIGSEGV")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((server.faults.folder / "child").read_text()))
+        wait_until(lambda: is_gone(child), "the child to die")
 
 
 def test_during_a_long_recovery_requests_wait_and_streams_are_kept_alive(server, undisturbed):
@@ -95,7 +109,8 @@ def test_weights_and_full_blocks_outlive_the_engine_and_a_damaged_block_is_recom
         assert cached_after_a_crash() == 96
         held = Path(f"/proc/{server.process.pid}/fd").iterdir()
         with next(path for path in held if "relight-kv" in str(path.readlink())).open("r+b") as pool:
-            pool.seek(3 * (64 + 2 * 2 * 16 * (18 + 32) * 2) + 200)
+            # The canary has the first block, so this is the fourth of the prompt.
+            pool.seek(4 * (64 + 2 * 2 * 16 * (18 + 32) * 2) + 200)
             pool.write(b"\x55" * 100)
         assert cached_after_a_crash() == 48
 
@@ -142,6 +157,7 @@ def test_it_recovers_when_descriptors_are_scarce(tiny_model, undisturbed):
         wait_until(lambda: psutil.Process(server.process.pid).num_fds() > 90, "the crowd to be let in")
         server.engine().kill()
         assert transcripts() == undisturbed
+        assert crowd[0].recv(1) == b""  # a connection that never asks anything is closed
         for connection in crowd:
             connection.close()
         assert server.call("/ready")[0] == 200
@@ -158,6 +174,13 @@ def test_llm_generate_recovers(tiny_model, monkeypatch, kernels):
         faults.set("SIGILL", position=50, once=True)
         assert [result.outputs for result in llm.generate(["a", "the fox"], params)] == expected
         faults.wait_until_fired()
+
+        faults.set("segfault", prompts=[POISON], position=4)
+        for kept in (3, 0):  # the second time it is remembered
+            *good, bad = llm.generate(["a", "the fox", {"prompt_token_ids": [POISON]}], params)
+            assert [result.outputs for result in good] == expected
+            assert [(each.finish_reason, len(each.token_ids)) for each in bad.outputs] == [("error", kept)] * 2
+            assert "crashes the engine" in bad.outputs[0].stop_reason
 
         faults.set("abort")
         for _ in range(2):

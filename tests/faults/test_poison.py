@@ -22,6 +22,7 @@ def test_a_request_that_crashes_the_engine_fails_alone_and_is_remembered(server,
     assert transcripts() == undisturbed
 
     server.wait_for_log("crashes the engine by itself")
+    assert place != "admit" or "none, but it held cmpl-" in server.log
     engine, retrying = server.engine(), server.client.with_options(max_retries=3)
     with pytest.raises(openai.UnprocessableEntityError) as refusal:
         retrying.completions.create(

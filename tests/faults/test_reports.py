@@ -47,8 +47,18 @@ def test_a_crash_in_a_kernel_names_the_operation(real_model):
         held = Path(f"/proc/{server.process.pid}/fd").iterdir()
         progress = next(path for path in held if "relight-progress" in str(path.readlink()))
         reply = server.start("/v1/completions", {"prompt": list(range(1000, 2000)), "max_tokens": 1})
-        wait_until(lambda: int.from_bytes(progress.read_bytes(), "little", signed=True) > 2, "a forward pass")
-        server.engine().send_signal(signal.SIGILL)
+        engine = server.engine()
+
+        def caught_in_a_layer():
+            engine.suspend()
+            wait_until(lambda: engine.status() == "stopped", "it to stop")
+            caught = 2 < int.from_bytes(progress.read_bytes(), "little", signed=True) < 200
+            if caught:
+                engine.send_signal(signal.SIGILL)
+            engine.resume()
+            return caught
+
+        wait_until(caught_in_a_layer, "a forward pass")
         server.wait_for_log(r"Where:  .*layer.* < forward \(native/backend.py")
         assert reply.result()["status"] == 200
 

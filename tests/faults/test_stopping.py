@@ -25,13 +25,20 @@ needs_namespaces = pytest.mark.skipif(not can_run(AS_PID_1), reason="this machin
 
 
 def start_slowly(server):
-    """Returns once every feature's request is in the engine's hands."""
+    """Returns once every feature's request has been accepted."""
     server.faults.set("dawdle")
     transcripts = server.start_features()
-    server.faults.set("dawdle", position=320)
+    # A request whose body hasn't come keeps the server draining for as long as the test needs.
+    unfinished = socket.create_connection(("127.0.0.1", server.port))
+    unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n")
+    server.call("/health")
     server.faults.wait_until_fired()
-    server.faults.set("dawdle")
-    return transcripts
+
+    def finish():
+        unfinished.close()
+        return transcripts()
+
+    return finish
 
 
 def assert_drains(server, undisturbed, stop):
@@ -146,6 +153,27 @@ def test_a_useless_log_never_stalls_serving(tiny_model, undisturbed, log):
     os.close(writer)
     if log == "full":
         os.close(reader)
+
+
+def test_log_lines_that_nobody_reads_are_dropped_and_counted():
+    script = """
+import sys, time
+from relight.cli.stderr import detach_stderr
+detach_stderr()
+for _ in range(50_000):
+    sys.stderr.write("x" * 99 + "\\n")
+print(flush=True)
+while sys.stderr._unwritten:
+    time.sleep(0.01)
+sys.stderr.write("last\\n")
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as run:
+        run.stdout.readline()
+        lines = run.stderr.read().splitlines()
+    dropped = sum(int(line[1:].split()[0]) for line in lines if "were dropped" in line)
+    assert (dropped > 30_000, dropped + lines.count("x" * 99), lines[-1]) == (True, 50_000, "last")
 
 
 def test_a_script_exits_cleanly_while_its_output_is_read_slowly(tiny_model):

@@ -1,6 +1,7 @@
 """Measure relight on this machine."""
 
 import argparse
+import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(values: Mapping[str, Any]) -> int:
     from relight.bench.chaos import ChaosPlan, run_chaos
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its server is ended too
     plan = ChaosPlan(**{name: values[name] for name in ChaosPlan.__dataclass_fields__})
     outcome = run_chaos(settings_from(values, EngineSettings), plan)
     print(outcome.summary())

@@ -81,7 +81,7 @@ Settings = TypeVar("Settings", bound=Struct)
 
 
 def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settings:
-    """Checks values from the command line or from keywords. Numbers and booleans may come as text; None is the default."""
+    """Checks values from flags or keywords. Numbers and booleans may come as text, and None is the default."""
     fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
     checked = {}
     for name, value in values.items():

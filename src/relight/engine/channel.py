@@ -40,5 +40,10 @@ class Channel:
         self._held += frame(message)
 
     def send(self, message: ToFront) -> None:
-        self._socket.sendall(self._held + frame(message))
-        self._held = b""
+        self.hold(message)
+        self.flush()
+
+    def flush(self) -> None:
+        if self._held:
+            self._socket.sendall(self._held)
+            self._held = b""

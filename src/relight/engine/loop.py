@@ -31,6 +31,7 @@ class EngineLoop:
 
     def _handle(self, message: ToEngine) -> None:
         if isinstance(message, Admit):
+            self._channel.flush()  # should this crash, the front must not blame the step before
             try:
                 self._scheduler.add(message)
             except Exception as error:

@@ -57,6 +57,7 @@ class CrashReport(Struct):
     settings: EngineSettings
     capacity: Capacity
     batch: list[BatchItem]
+    held_requests: list[str]
 
 
 def build_report(incident: Incident, settings: EngineSettings, kernels: str, capacity: Capacity) -> CrashReport:
@@ -77,6 +78,7 @@ def build_report(incident: Incident, settings: EngineSettings, kernels: str, cap
         settings=msgspec.structs.replace(settings, chat_template=None),  # it may hold a system prompt
         capacity=capacity,
         batch=[_batch_item(work, settings.crash_report_tokens) for work in incident.batch],
+        held_requests=list(dict.fromkeys(entry.request_id for entry in incident.held)),
     )
 
 
@@ -101,16 +103,21 @@ def describe_place(operation: str | None, stack: list[str]) -> str:
 
 
 def log_entry(report: CrashReport, path: Path) -> str:
-    batch = [f"{item.request_id} (tokens {item.start} to {item.end})" for item in report.batch[:_LOGGED_REQUESTS]]
-    if len(report.batch) > len(batch):
-        batch.append(f"and {len(report.batch) - len(batch)} more")
+    batch = _first_few([f"{item.request_id} (tokens {item.start} to {item.end})" for item in report.batch])
+    if not batch:
+        batch = f"none, but it held {_first_few(report.held_requests)}" if report.held_requests else "none"
     return (
         f"Engine {report.engine} failed: {report.cause}\n"
         f"  Where:  {describe_place(report.operation, report.stack)}\n"
-        f"  Batch:  {', '.join(batch) or 'none'}\n"
+        f"  Batch:  {batch}\n"
         f"  Action: {', '.join(report.actions)}\n"
         f"  Report: {path}"
     )
+
+
+def _first_few(items: list[str]) -> str:
+    more = len(items) - _LOGGED_REQUESTS
+    return ", ".join(items[:_LOGGED_REQUESTS]) + (f", and {more} more" if more > 0 else "")
 
 
 def new_report_path(settings: EngineSettings) -> Path:

@@ -67,6 +67,12 @@ class EngineProcess:
         self._loop.add_reader(self._channel, self._read_messages)
         self._loop.add_reader(self._keeper, self._take_segments)
         self._loop.add_reader(self._printed, self._read_output)
+        # Without a pidfd, the end of its output tells of its death, unless it has left a child.
+        with contextlib.suppress(AttributeError, OSError):
+            exited = os.pidfd_open(self.pid)
+            self._ends.callback(os.close, exited)
+            self._ends.callback(self._loop.remove_reader, exited)
+            self._loop.add_reader(exited, self._finish)
 
     def send(self, message: ToEngine) -> None:
         """Never blocks. Messages sent in one turn of the event loop go out together."""
@@ -79,14 +85,14 @@ class EngineProcess:
         """Has it print its stack and die, even if it is stopped. `on_exit` follows."""
         self._process.send_signal(signal.SIGUSR1)
         self._process.send_signal(signal.SIGCONT)
-        self._loop.call_later(_STACK_DUMP_SECONDS, self._process.kill)
+        self._loop.call_later(_STACK_DUMP_SECONDS, self._kill_group)
 
     def close(self) -> None:
         """Ends the process and frees its descriptors, without calling `on_exit`."""
         if not self._running:
             return
+        self._kill_group()
         self._running = False
-        self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel; it dies when it gets out
             self._process.wait(_REAP_SECONDS)
         self._take_segments()
@@ -94,6 +100,11 @@ class EngineProcess:
         for connection in (self._channel, self._keeper, self._printed):
             self._loop.remove_reader(connection)
         self._ends.close()
+
+    def _kill_group(self) -> None:
+        if self._running:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def _socket_pair(self, theirs: contextlib.ExitStack, kind: int) -> tuple[socket.socket, int]:
         ours, other = socket.socketpair(type=kind)
@@ -105,7 +116,7 @@ class EngineProcess:
             del self._unsent[: self._channel.send(self._unsent)]
         except BlockingIOError:
             return
-        except ConnectionError:  # it has died, which _read_output will report
+        except ConnectionError:  # it has died, which _finish will report
             self._unsent.clear()
         if not self._unsent:
             self._loop.remove_writer(self._channel)
@@ -142,11 +153,20 @@ class EngineProcess:
                     self._segments[key.decode()] = descriptor
 
     def _read_output(self) -> None:
-        """The output closes only when the process ends, after any traceback."""
-        if data := self._printed.recv(_READ_BYTES):
-            self._output += data
-            del self._output[:-_KEPT_OUTPUT_BYTES]
-            return
+        if not self._keep_output():
+            self._finish()
+
+    def _keep_output(self) -> bool:
+        data = self._printed.recv(_READ_BYTES)
+        self._output += data
+        del self._output[:-_KEPT_OUTPUT_BYTES]
+        return bool(data)
+
+    def _finish(self) -> None:
+        self._kill_group()
+        with contextlib.suppress(BlockingIOError):
+            while self._keep_output():
+                pass
         while self._read_messages():
             pass
         self.close()

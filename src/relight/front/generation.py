@@ -91,9 +91,9 @@ class Generation:
                 self._changed.clear()
                 await self._changed.wait()
 
-    async def collect(self) -> list[Delta]:
-        """The same stream, joined into one delta for each choice."""
-        wholes = [Delta(choice.index) for choice in self._choices]
+    async def collect(self, wholes: list[Delta] | None = None) -> list[Delta]:
+        """The same stream, joined into one delta for each choice. A caller that brings them keeps them on an error."""
+        wholes = wholes or [Delta(choice.index) for choice in self._choices]
         async for batch in self.batches():
             for delta in batch:
                 whole = wholes[delta.index]

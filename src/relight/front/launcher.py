@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import deque
 from collections.abc import Callable
 
 from relight import machine
@@ -14,6 +15,8 @@ from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Activity
 from relight.messages import KV_KEY, PROGRESS_KEY, Launch, Precedent, Ready, StartupFailed, ToEngine, ToFront
 
+_RECENT_SECONDS = 10
+
 
 class Launcher:
     def __init__(self, settings: EngineSettings, files: ModelFiles) -> None:
@@ -22,6 +25,8 @@ class Launcher:
         self._process: EngineProcess | None = None
         self._probe: Callable[[], Activity] = lambda: Activity("asleep")
         self.precedent: Precedent | None = None
+        self._kill_counts: deque[int] = deque(maxlen=2)
+        self._count_kills()
 
     def launch(
         self,
@@ -34,7 +39,7 @@ class Launcher:
         """The engine before must be dead."""
         if wipe_cache and KV_KEY in self._segments:
             os.close(self._segments.pop(KV_KEY))
-        kills_before = machine.out_of_memory_kills()
+        self._kill_counts.extend([machine.out_of_memory_kills()] * 2)
         operations: list[str] = []
         refusals: list[str] = []
 
@@ -47,7 +52,7 @@ class Launcher:
             on_message(message)
 
         def exited(status: int, output: str) -> None:
-            killed_something = machine.out_of_memory_kills() > kills_before
+            killed_something = machine.out_of_memory_kills() > self._kill_counts[0]
             death = examine(
                 status, output, kernel_killed_something=killed_something, operation=self._operation(operations)
             )
@@ -74,10 +79,16 @@ class Launcher:
         return self._probe()
 
     def close(self) -> None:
+        self._timer.cancel()
         if self._process:
             self._process.close()
         while self._segments:
             os.close(self._segments.popitem()[1])
+
+    def _count_kills(self) -> None:
+        """Only a recent out-of-memory kill can have been the engine's."""
+        self._kill_counts.append(machine.out_of_memory_kills())
+        self._timer = asyncio.get_running_loop().call_later(_RECENT_SECONDS, self._count_kills)
 
     def _operation(self, names: list[str]) -> str | None:
         if not names or PROGRESS_KEY not in self._segments:

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from relight.config.sampling import SamplingParams
 from relight.config.settings import EngineSettings, build_settings
-from relight.errors import InvalidRequestError
+from relight.errors import EngineError, InvalidRequestError, UnavailableError
 from relight.front import results
 from relight.front.background import BackgroundFront
-from relight.front.generation import Generation, Prompt
+from relight.front.generation import Delta, Prompt
 from relight.front.progress import progress_bar
 from relight.front.results import RequestOutput
 
@@ -41,7 +41,7 @@ class LLM:
         one for each prompt; without it, the model's generation_config.json gives the defaults.
         """
         many: list[Any] = list(prompts) if _is_list(prompts) else [prompts]
-        if many and isinstance(many[0], Integral):
+        if many and isinstance(many[0], Integral) and _is_list(prompts):
             many = [many]
         return self._run(self._front.intake.prompts([_source(each) for each in many]), sampling_params, use_tqdm)
 
@@ -95,36 +95,32 @@ class LLM:
     async def _complete_all(
         self, requests: list[tuple[Prompt, SamplingParams]], report: Callable[[int, int], None]
     ) -> list[RequestOutput]:
-        generations: list[Generation] = []
-        tasks: list[asyncio.Task[RequestOutput]] = []
+        tasks = [asyncio.create_task(self._complete(str(next(self._request_ids)), *request)) for request in requests]
         try:
-            for prompt, params in requests:
-                generations.append(self._front.generate(str(next(self._request_ids)), [prompt], params))
-            tasks = [asyncio.create_task(self._complete(each)) for each in generations]
             report(0, len(tasks))
             for done, task in enumerate(asyncio.as_completed(tasks), 1):
                 await task
                 report(done, len(tasks))
             return [task.result() for task in tasks]
         finally:
-            for generation in generations:
-                generation.cancel()
+            for each in tasks:
+                each.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _complete(self, generation: Generation) -> RequestOutput:
-        choices = await generation.collect()
-        tokenizer, params, prompt = generation.tokenizer, generation.params, generation.prompts[0]
-        return RequestOutput(
-            request_id=generation.request_id,
-            prompt=prompt.text,
-            prompt_token_ids=prompt.token_ids,
-            prompt_logprobs=None if params.prompt_logprobs is None else results.prompt_logprobs(tokenizer, prompt),
-            outputs=[
-                results.completion_output(tokenizer, each, scored=params.logprobs is not None) for each in choices
-            ],
-            finished=True,
-            num_cached_tokens=prompt.cached_tokens,
-        )
+    async def _complete(self, request_id: str, prompt: Prompt, params: SamplingParams) -> RequestOutput:
+        """A prompt that fails by itself must not cost a long job its other results."""
+        choices, generation, failure = [Delta(index) for index in range(params.n)], None, None
+        try:
+            generation = self._front.generate(request_id, [prompt], params)
+            await generation.collect(choices)
+        except UnavailableError:
+            raise
+        except EngineError as error:
+            failure = str(error)
+        finally:
+            if generation:
+                generation.cancel()
+        return results.request_output(self._front.intake.tokenizer, request_id, prompt, params, choices, failure)
 
 
 def _is_list(value: object) -> bool:

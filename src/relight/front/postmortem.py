@@ -17,7 +17,9 @@ _NO_MEMORY = re.compile(r"failed to map segment|Memory allocation|Cannot allocat
 def examine(status: int, output: str, *, kernel_killed_something: bool, operation: str | None) -> Death:
     """A negative status is a signal. The kernel doesn't say whom it killed for memory, only that it did."""
     sigkill = status == -signal.SIGKILL
-    out_of_memory = status == OUT_OF_MEMORY_STATUS or (status >= 0 and bool(_NO_MEMORY.search(output)))
+    out_of_memory = status == OUT_OF_MEMORY_STATUS or (
+        (status >= 0 or status == -signal.SIGABRT) and bool(_NO_MEMORY.search(output))
+    )
     if status < 0:
         cause = f"signal {-status}"
         with contextlib.suppress(ValueError):

@@ -13,7 +13,7 @@ from relight.front.hub import locate_model
 from relight.front.launcher import Launcher
 from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Watchdog, step_sizer
-from relight.messages import Admit, Loading, Ready, Rerun, StepDone, StepStarted, ToFront
+from relight.messages import Admit, Loading, Precedent, Ready, Rerun, StepDone, StepStarted, ToFront
 
 
 async def replay(report: CrashReport) -> Death | None:
@@ -25,6 +25,7 @@ async def replay(report: CrashReport) -> Death | None:
     files = locate_model(report.settings.model, report.settings.revision)
     request = _rerun(report, files.config)
     launcher = Launcher(report.settings, files)
+    launcher.precedent = Precedent(report.capacity, weight_dtypes=[])  # with no weights kept, only the capacity is used
     watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
     ended: asyncio.Future[Death] = asyncio.get_running_loop().create_future()
     last_step = [(admission.sequence_id, start, end) for admission, start, end in request.chunks]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from relight.config.sampling import SamplingParams
 from relight.front.generation import Delta, Prompt
 from relight.messages import Score
 from relight.text.tokenizer import Tokenizer
@@ -53,11 +54,30 @@ def prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt, top: int | None = None
     return [None, *(logprobs_by_id(tokenizer, token_id, score, top) for token_id, score in scored)]
 
 
-def completion_output(tokenizer: Tokenizer, choice: Delta, *, scored: bool) -> CompletionOutput:
-    total, tables = None, None
-    if scored:
-        total = sum((score.logprob for score in choice.scores), 0.0)
-        tables = [logprobs_by_id(tokenizer, *pair) for pair in zip(choice.token_ids, choice.scores, strict=True)]
-    return CompletionOutput(
-        choice.index, choice.text, choice.token_ids, total, tables, choice.finish_reason, choice.stop_reason
+def request_output(
+    tokenizer: Tokenizer,
+    request_id: str,
+    prompt: Prompt,
+    params: SamplingParams,
+    choices: list[Delta],
+    failure: str | None,
+) -> RequestOutput:
+    """After a failure, an unfinished choice keeps what it had, with the finish reason "error" and the cause."""
+    outputs = []
+    for choice in choices:
+        total, tables = None, None
+        if params.logprobs is not None:
+            total = sum((score.logprob for score in choice.scores), 0.0)
+            tables = [logprobs_by_id(tokenizer, *pair) for pair in zip(choice.token_ids, choice.scores, strict=True)]
+        ending = (choice.finish_reason, choice.stop_reason) if choice.finish_reason else ("error", failure)
+        outputs.append(CompletionOutput(choice.index, choice.text, choice.token_ids, total, tables, *ending))
+    scored = params.prompt_logprobs is not None and len(prompt.scores) == len(prompt.token_ids) - 1
+    return RequestOutput(
+        request_id=request_id,
+        prompt=prompt.text,
+        prompt_token_ids=prompt.token_ids,
+        prompt_logprobs=prompt_logprobs(tokenizer, prompt) if scored else None,
+        outputs=outputs,
+        finished=True,
+        num_cached_tokens=prompt.cached_tokens,
     )

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import resource
 import socket
+import weakref
 from collections.abc import Callable
 from email.utils import formatdate
 
@@ -19,6 +20,7 @@ from uvicorn.server import ServerState
 _RESERVED_DESCRIPTORS = 32  # for an engine's sockets and segments, a crash report and late imports
 _WANTED_DESCRIPTORS = 65536
 _POLL_SECONDS = 0.02
+_FIRST_REQUEST_SECONDS = 10
 
 
 class HttpServer:
@@ -56,14 +58,24 @@ class HttpServer:
             await _until(lambda: len(self._state.connections) < self._most_connections)
             try:
                 connection, _ = await loop.sock_accept(self._listener)
-                await loop.connect_accepted_socket(lambda: HttpToolsProtocol(self._config, self._state, {}), connection)
+                _, protocol = await loop.connect_accepted_socket(self._new_protocol, connection)
+                loop.call_later(_FIRST_REQUEST_SECONDS, _close_if_silent, weakref.ref(protocol))
             except OSError:  # the client has already left, or the whole system is short of descriptors
                 await asyncio.sleep(_POLL_SECONDS)
+
+    def _new_protocol(self) -> HttpToolsProtocol:
+        return HttpToolsProtocol(self._config, self._state, {})
 
     async def _keep_date(self) -> None:
         while True:
             self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
             await asyncio.sleep(1)
+
+
+def _close_if_silent(reference: weakref.ref[HttpToolsProtocol]) -> None:
+    """uvicorn times a connection out only after a request, and silent ones could keep probes from getting in."""
+    if (protocol := reference()) and protocol.cycle is None:
+        protocol.transport.close()
 
 
 async def _until(condition: Callable[[], bool]) -> None:

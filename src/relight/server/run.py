@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
 from collections.abc import Awaitable
@@ -16,6 +17,7 @@ from relight.units import format_bytes
 
 log = logging.getLogger("relight")
 _FLUSH_SECONDS = 1.0  # for the last events and errors to reach their clients
+_CLEANUP_SECONDS = 0.25
 _INTERRUPTED_STATUS = 128 + signal.SIGINT
 
 
@@ -60,10 +62,13 @@ async def serve(engine: EngineSettings, settings: ServerSettings, files: ModelFi
         front.close()
         patience = max(deadline - loop.time(), _FLUSH_SECONDS)
         await _first_of(http.stop_accepting_and_flush(), stop.at_once.wait(), timeout=patience)
-        await http.close()
+        await _first_of(http.close(), timeout=_CLEANUP_SECONDS)
         if failure:
             raise failure
-        return _INTERRUPTED_STATUS if stop.at_once.is_set() else 0
+        status = _INTERRUPTED_STATUS if stop.at_once.is_set() else 0
+        # The loop runs this long only if it must wait for a thread, such as one that tokenizes a huge prompt.
+        loop.call_later(_CLEANUP_SECONDS, os._exit, status)
+        return status
     finally:
         front.close()
 

@@ -4,6 +4,8 @@ import random
 from collections import Counter, deque
 from types import SimpleNamespace
 
+import pytest
+
 from relight.engine.block_pool import BlockPool
 from relight.engine.loop import EngineLoop
 from relight.engine.runner import Runner
@@ -44,7 +46,11 @@ class Engine:
 
     def send(self, message):
         self.world.maybe_fail()
-        self.outbox += [*self._held, message]
+        self.hold(message)
+        self.flush()
+
+    def flush(self):
+        self.outbox += self._held
         self._held.clear()
 
     def turn(self):
@@ -86,6 +92,7 @@ class Client:
         self.endings += [output.finish_reason] * bool(output.finish_reason)
 
     def on_error(self, error):
+        assert not self.endings
         self.endings.append(error)
 
 
@@ -171,6 +178,13 @@ class World:
             engine.generation, Death("simulated", killed=engine.by_chance and self.rng.random() < 0.5)
         )
 
+    def settle(self):
+        for _ in range(2000):
+            if self.supervisor.ready and not self.supervisor.journal.live:
+                return
+            self.advance()
+        raise AssertionError("something is left in the journal")
+
     def run(self, clients, meddle=True):
         arrivals, supervisor = clients[::-1], self.supervisor
         for _ in range(20_000):
@@ -237,7 +251,7 @@ def test_each_request_ends_exactly_once_with_the_right_tokens():
         world.run(clients)
         for client in clients:
             assert_right(client)
-        assert {entry.request_id for entry in world.supervisor.journal.live} <= {"canary"}
+        world.settle()
         seen += world.seen
     for kind in ("fault while starting", "fault while running", "hangs", "wipes", "late messages"):
         assert seen[kind] > 100, seen
@@ -287,3 +301,58 @@ def test_an_engine_that_always_crashes_spends_the_budget_and_blames_nobody():
         assert [type(ending) for client in clients for ending in client.endings] == [UnavailableError] * 5
         assert (world.seen["incidents"], type(world.given_up)) == (6, UnavailableError)
         assert world.now >= 0.25 + 0.5 + 1 + 2
+
+
+@pytest.mark.parametrize("effect", [CrashError, HangError])
+def test_poison_whose_client_keeps_leaving_and_resending_is_found(effect):
+    for seed in range(50):
+        world = calm_world(seed, max_restarts=1)
+        world.poison_effect, world.poison_strikes = effect, lambda chunk: True
+        world.run(make_clients(world.rng, 1), meddle=False)
+        with pytest.raises(PoisonError):
+            for _ in range(50):
+                world.supervisor.quarantine.check(b"poison")
+                world.supervisor.submit((client := poison_client()).entry)
+                while not (client.endings or client.entry.cached_tokens is not None):
+                    world.advance()
+                world.supervisor.cancel([client.entry])
+                for _ in range(world.rng.randint(0, 9)):
+                    world.advance()
+        world.settle()
+        assert (world.given_up, world.seen["incidents"] <= 6) == (None, True)
+
+
+def test_copies_of_a_guilty_request_fail_with_it():
+    world = calm_world(0)
+    world.poison_strikes = lambda chunk: True
+    world.run(clients := [poison_client() for _ in range(8)], meddle=False)
+    for client in clients:
+        assert_right(client)
+    assert world.seen["incidents"] <= 2 + 3 + 2
+
+
+def test_a_step_that_is_slow_but_ends_is_not_convicted():
+    world = calm_world(0)
+
+    def dawdle(chunk):
+        for _ in range(48 * (chunk.start == 0)):
+            while world.engine.outbox:
+                world.supervisor.on_message(world.engine.generation, world.engine.outbox.popleft())
+            world.now, world.engine.state = world.now + 0.25, "hung"
+            world.supervisor.tick()
+            if world.engine.state == "dead":
+                return True
+            world.engine.state = "running"
+        return False
+
+    world.poison_strikes = dawdle
+    world.run([client := poison_client("slow")], meddle=False)
+    assert_right(client)
+    assert world.seen["hangs"] == 3
+
+
+def test_an_engine_that_cannot_be_killed_is_given_up_on():
+    world = calm_world(0)
+    world.poison_effect, world.kill = HangError, lambda: None
+    world.run([client := poison_client()], meddle=False)
+    assert "can't be killed" in str(client.endings[0])

@@ -41,14 +41,6 @@ def test_time_that_the_engine_could_not_use_does_not_count():
     assert Bench().seconds_until_it_fires(10, Activity("asleep"), tick=3600) > 4 * 3600
 
 
-def test_patience_doubles_until_a_step_completes():
-    bench = Bench()
-    first, second = (bench.seconds_until_it_fires(10, BUSY) for _ in range(2))
-    bench.step(10, 0.02)
-    assert second > first + 4
-    assert bench.seconds_until_it_fires(10, BUSY) == pytest.approx(first)
-
-
 def test_a_gradual_slowdown_is_reported_once_and_does_not_become_the_baseline():
     bench = Bench()
     warnings = [bench.step(10, 0.02 * 1.005**count) for count in range(1000)]
@@ -56,6 +48,11 @@ def test_a_gradual_slowdown_is_reported_once_and_does_not_become_the_baseline():
     assert bench.seconds_until_it_fires(10, BUSY) < 6
 
 
-def test_a_passing_slowdown_or_a_suspend_is_not_reported():
+def test_a_slowdown_is_reported_under_mixed_traffic():
     bench = Bench()
-    assert not any(bench.step(10, seconds) for seconds in [1] * 20 + [0.02] + [1] * 20 + [0.02, 3600, 0.02])
+    assert sum(bool(bench.step(*step)) for step in [(500, 9.0), (10, 0.02)] * 20) == 1
+
+
+def test_a_passing_slowdown_or_a_suspend_is_not_reported():
+    bench, healthy = Bench(), [0.02] * 500
+    assert not any(bench.step(10, seconds) for seconds in [1] * 20 + healthy + [1] * 20 + healthy + [3600, 0.02])

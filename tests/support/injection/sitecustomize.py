@@ -9,6 +9,7 @@ import ctypes
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -22,6 +23,9 @@ def _act(rule):
     (_FOLDER / f"fired-{rule['id']}").touch()
     match rule["do"]:
         case "segfault":
+            ctypes.string_at(0)
+        case "segfault, leaving a child":
+            (_FOLDER / "child").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
             ctypes.string_at(0)
         case "abort":
             ctypes.CDLL(None).abort()

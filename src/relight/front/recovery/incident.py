@@ -30,4 +30,5 @@ class Incident:
     generation: int
     death: Death
     batch: list[Work]
+    held: list[Entry]  # all that the engine had, in the batch or not
     actions: list[str]

@@ -28,6 +28,7 @@ class Entry:
     cached_tokens: int | None = None  # where its very first chunk started
     reached: int = 0  # the furthest position that any engine has completed
     paused: bool = False
+    abandoned: bool = False  # cancelled, but kept until it is cleared of a crash or found guilty
 
     def admission(self, sequence_id: int) -> Admit:
         return Admit(sequence_id, self.prompt_ids, self.decoding, self.output_ids[:], self.prompt_scores_done)
@@ -56,7 +57,7 @@ class Journal:
         self._ids = count()
 
     def open(self, entry: Entry) -> None:
-        self.live[entry] = None
+        self.live.setdefault(entry)
         self.queue(entry)
 
     def queue(self, entry: Entry) -> None:

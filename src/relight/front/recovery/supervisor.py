@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from functools import partial
 from typing import Protocol
 
 from relight.errors import EngineError, RelightError, StartupError, UnavailableError
@@ -25,7 +26,8 @@ from relight.messages import (
     ToFront,
 )
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 8.0
+_FIRST_BACKOFF, _BACKOFF_DOUBLINGS = 0.25, 5
+_CANARY_TOKENS = 20  # more than a tile and a block, so that it takes the same paths as real prompts
 _UNKILLABLE_SECONDS = 60.0
 _QUIET_SECONDS = 60.0  # without a crash, after which a narrowed batch is let go
 
@@ -74,7 +76,7 @@ class Supervisor:
         self._state, self._deadline = _State.BACKING_OFF, 0.0  # the deadline ends a back-off or a kill
         self._generation = 0
         self._has_started = False
-        self._seats = self._longest_canary = 1
+        self._seats = 1
         self._canary: Entry | None = None
         self._step: list[Work] | None = None  # what is known of the step that is running
         self._step_width = 0
@@ -105,14 +107,17 @@ class Supervisor:
             self._dispatch()
 
     def cancel(self, entries: Iterable[Entry]) -> None:
+        """A suspect runs on unheard. Else a client that times out and resends could crash engines for ever."""
         for entry in entries:
-            self._suspects.forget(entry)
-            if (sequence_id := self.journal.close(entry)) is not None:
-                self._send(Abort(sequence_id))
+            if self._suspects.includes(entry):
+                self._abandon(entry)
+            else:
+                self._close(entry)
         self._dispatch()
 
     def set_paused(self, entries: list[Entry], paused: bool) -> None:
         """A paused entry gives up its seat. Resuming it is ordinary admission."""
+        entries = [entry for entry in entries if not entry.abandoned]
         for entry in entries:
             entry.paused = paused
             self.journal.queue(entry)
@@ -173,13 +178,14 @@ class Supervisor:
             self._give_up(death.cause if death.refused else _startup_failure(death))
             return
         was_running = self._step is not None
-        batch = self._mark_suspects(death)
+        incident = partial(Incident, generation, death, self._step or [], list(self.journal.admitted.values()))
+        self._mark_suspects(death)
         self._state, self._step, self._hang = _State.BACKING_OFF, None, None
         self.journal.take_back(self.journal.admitted.values())
         self._last_crash = (self._clock(), death.cause)
         self._fruitless_crashes += 1
         if self._fruitless_crashes > self._max_restarts:
-            self._host.report(Incident(generation, death, batch, ["giving up"]))
+            self._host.report(incident(["giving up"]))
             self._give_up(
                 f"The engine failed {self._fruitless_crashes} time(s) in a row with no progress, more than "
                 f"--max-restarts allows. The last cause: {death.cause}"
@@ -188,9 +194,10 @@ class Supervisor:
         # The cache may be what the crashes have in common, unless this engine died before it could read any.
         self._wipe_cache |= self._fruitless_crashes >= (2 if was_running else 3)
         self._shrink |= death.out_of_memory
-        delay = 0 if self._fruitless_crashes == 1 else _FIRST_BACKOFF * 2 ** min(self._fruitless_crashes - 2, 16)
-        self._deadline = self._clock() + min(delay, _LONGEST_BACKOFF)
-        self._host.report(Incident(generation, death, batch, self._actions(min(delay, _LONGEST_BACKOFF))))
+        repeats = min(self._fruitless_crashes - 1, _BACKOFF_DOUBLINGS + 1)
+        delay = _FIRST_BACKOFF * 2 ** (repeats - 1) if repeats else 0
+        self._deadline = self._clock() + delay
+        self._host.report(incident(self._actions(delay)))
         self.tick()
 
     # The canary is an entry like any other, and the supervisor is its listener.
@@ -215,7 +222,11 @@ class Supervisor:
         for entry in self._suspects.guilty():
             self._investigated = 0
             self._host.warn(f"Request {entry.request_id} crashes the engine by itself. It fails, and the others go on.")
-            self._fail(entry, self.quarantine.add(entry.fingerprint, self._last_crash[1]))
+            error = self.quarantine.add(entry.fingerprint, self._last_crash[1])
+            copies = [each for each in self.journal.live if each.fingerprint == entry.fingerprint]
+            for copy in copies:
+                if copy.reached <= entry.reached:  # one that is further on has shown that it differs
+                    self._fail(copy, error)
 
     def _on_ready(self, ready: Ready) -> None:
         self._state = _State.RUNNING
@@ -223,9 +234,12 @@ class Supervisor:
         self._seats = ready.precedent.capacity.max_sequences
         self._watchdog.expect_idle()
         # In a plain recovery the streams themselves show that the engine works, and needn't wait for a canary.
-        if self._suspects.on_trial() or not self.journal.waiting:
-            tokens = min(2, ready.precedent.capacity.max_model_len - 1)  # one step of prefill, and one of decode
-            self._canary = Entry("canary", [0], Decoding(max_tokens=tokens), self)
+        doubtful = self._fruitless_crashes >= min(2, self._max_restarts) or self._suspects.on_trial()
+        if doubtful or not self.journal.waiting:
+            prompt = [0] * max(min(_CANARY_TOKENS, ready.precedent.capacity.max_model_len - 2), 1)
+            steps = min(2, ready.precedent.capacity.max_model_len - len(prompt))  # one of prefill, and one of decode
+            # Scoring the prompt keeps it from being found in the cache.
+            self._canary = Entry("canary", prompt, Decoding(steps, temperature=1.0, prompt_logprobs=0), self)
             self.journal.open(self._canary)
         self._dispatch()
 
@@ -236,13 +250,15 @@ class Supervisor:
         for entry, start, _ in self._step:
             if entry.cached_tokens is None:
                 entry.cached_tokens = start
-        self._watchdog.expect_step(self._step_size(step.chunks))
+        self._watchdog.expect_step(self._step_size(step.chunks), self._suspects.patience(self._step))
 
     def _on_step_done(self, step: StepDone) -> None:
         if warning := self._watchdog.step_done(step.seconds):
             self._host.warn(warning)
         for entry, _, end in self._step or ():
             self._suspects.on_good_step(entry, end)
+            if entry.abandoned and not self._suspects.includes(entry):
+                self._close(entry)
             if end > entry.reached and entry is not self._canary:
                 entry.reached, self._fruitless_crashes = end, 0
         self._step = None
@@ -257,7 +273,8 @@ class Supervisor:
                 if output.finish_reason:
                     self._suspects.forget(owner)
                     self.journal.close(owner)
-                owner.listener.on_output(output)
+                if not owner.abandoned:
+                    owner.listener.on_output(output)
             else:
                 self._kill("it skipped or repeated a token")
                 return
@@ -289,11 +306,10 @@ class Supervisor:
                 f"These requests crash the engine together but not apart. It runs {self._narrowed} at a time until "
                 f"{_QUIET_SECONDS:.0f} s pass without a crash."
             )
+            self._take_back(list(self.journal.admitted.values())[self._narrowed :])
         self._investigated = 0
-        self._take_back(list(self.journal.admitted.values()))
 
-    def _mark_suspects(self, death: Death) -> list[Work]:
-        """Returns the batch that the engine died on."""
+    def _mark_suspects(self, death: Death) -> None:
         batch, width = self._step or [], self._step_width
         if self._step is None:  # between steps, anything that it held may be at fault
             batch = [Work(entry, 0, entry.reached + 1) for entry in self.journal.admitted.values()]
@@ -302,12 +318,13 @@ class Supervisor:
             self._suspects.on_canary_crash()
             self.journal.close(self._canary)
             self._canary = None
-        elif suspects := [work for work in batch if work.entry in self.journal.live]:
+        elif batch:
+            for entry in (work.entry for work in batch if work.entry not in self.journal.live):
+                self._abandon(entry)
             was_open = bool(self._suspects.on_trial())
-            self._suspects.on_crash(suspects, in_step=self._step is not None, alone=width == 1, killed=death.killed)
+            self._suspects.on_crash(batch, in_step=self._step is not None, alone=width == 1, killed=death.killed)
             if not was_open and self._suspects.on_trial():
-                self._investigated = len(suspects)
-        return self._step or []
+                self._investigated = len(batch)
 
     def _actions(self, delay: float) -> list[str]:
         possible = {
@@ -327,11 +344,20 @@ class Supervisor:
         if self._state is _State.RUNNING:
             self._host.send(message)
 
+    def _close(self, entry: Entry) -> None:
+        self._suspects.forget(entry)
+        if (sequence_id := self.journal.close(entry)) is not None:
+            self._send(Abort(sequence_id))
+
+    def _abandon(self, entry: Entry) -> None:
+        entry.abandoned, entry.paused = True, False
+        self.journal.open(entry)
+
     def _fail(self, entry: Entry, error: EngineError) -> None:
         if entry in self.journal.live:
-            self._suspects.forget(entry)
-            self.journal.close(entry)
-            entry.listener.on_error(error)
+            self._close(entry)
+            if not entry.abandoned:
+                entry.listener.on_error(error)
 
     def _kill(self, reason: str) -> None:
         self._state, self._hang = _State.KILLING, reason

@@ -12,6 +12,7 @@ from relight.front.recovery.incident import Work
 from relight.front.recovery.journal import Entry
 
 _SOLO_CRASHES = 2
+_SOLO_KILLS = 6  # SIGKILL is seldom a request's doing, unless it ran out of memory where we can't see that
 # An entry may gain a token between crashes and still be their cause. So a mark lasts for a few good steps, and
 # many crashes within one mark count like two at the same place.
 _CLEARING_STEPS, _CHRONIC_CRASHES = 4, 8
@@ -22,6 +23,7 @@ class _Mark:
     start: int
     end: int
     in_step: bool
+    killed: bool
     crashes: int = 1
     solo_crashes: int = 0
     good_steps: int = 0  # that reached the end of the place where it crashed
@@ -29,6 +31,10 @@ class _Mark:
     def same_place(self, earlier: "_Mark") -> bool:
         overlap = self.start < earlier.end and earlier.start < self.end
         return overlap and self.in_step == earlier.in_step and earlier.good_steps == 0
+
+    @property
+    def guilty(self) -> bool:
+        return self.solo_crashes >= (_SOLO_KILLS if self.killed else _SOLO_CRASHES)
 
     @property
     def passed(self) -> bool:
@@ -40,10 +46,20 @@ class Suspects:
         self._marks: dict[Entry, _Mark] = {}
         self._groups: deque[list[Entry]] = deque()  # the first is on trial
 
+    def includes(self, entry: Entry) -> bool:
+        """Whether it was in a crash, and has not yet got past that place."""
+        return entry in self._marks and not self._marks[entry].passed
+
+    def patience(self, batch: list[Work]) -> int:
+        """A lone suspect gets twice the usual time, then four times, so that a merely slow step isn't convicted."""
+        if len(batch) != 1 or self.on_trial() != [batch[0].entry]:
+            return 1
+        return 4 if self._marks[batch[0].entry].solo_crashes else 2
+
     def on_trial(self) -> list[Entry]:
         """The entries that must have the engine to themselves. None, unless an investigation is open."""
         while self._groups:
-            self._groups[0] = [each for each in self._groups[0] if each in self._marks and not self._marks[each].passed]
+            self._groups[0] = [each for each in self._groups[0] if self.includes(each)]
             if self._groups[0]:
                 return self._groups[0]
             self._groups.popleft()
@@ -59,7 +75,7 @@ class Suspects:
         """`alone` says that the step held nothing else, not even an entry that has since ended."""
         trial, any_repeated = self.on_trial(), False
         for entry, start, end in batch:
-            old, mark = self._marks.get(entry), _Mark(start, end, in_step)
+            old, mark = self._marks.get(entry), _Mark(start, end, in_step, killed)
             if old and not killed:
                 mark.crashes += old.crashes
             repeated = (old is not None and mark.same_place(old)) or mark.crashes >= _CHRONIC_CRASHES
@@ -79,7 +95,7 @@ class Suspects:
 
     def guilty(self) -> list[Entry]:
         """To be asked when the canary has just passed."""
-        return [entry for entry in self.on_trial() if self._marks[entry].solo_crashes >= _SOLO_CRASHES]
+        return [entry for entry in self.on_trial() if self._marks[entry].guilty]
 
     def forget(self, entry: Entry) -> None:
         self._marks.pop(entry, None)

@@ -48,8 +48,7 @@ class Watchdog:
     def __init__(self, clock: Callable[[], float], activity: Callable[[], Activity]) -> None:
         self._clock, self._activity = clock, activity
         self._rates: dict[int, float] = {}  # healthy seconds for each unit of work, by the size's power of two
-        self._patience = 1.0
-        self._slow_seconds = 0.0
+        self._slow_seconds, self._warned = 0.0, False
         self._since = self._checked = self._used = self._stopped = 0.0
         self.expect_start()
 
@@ -59,29 +58,33 @@ class Watchdog:
     def expect_idle(self) -> None:
         self._expect("between steps", _FLOOR_SECONDS)
 
-    def expect_step(self, size: float) -> None:
+    def expect_step(self, size: float, patience: int = 1) -> None:
         self._size = size
         healthy = self._healthy_seconds(size)
         allowed = _UNMEASURED_SECONDS if healthy is None else _FLOOR_SECONDS + _STEP_MARGIN * healthy
-        self._expect("in a step", allowed * self._patience)
+        self._expect("in a step", allowed * patience)
 
     def step_done(self, seconds: float) -> str | None:
         """Returns a warning when a slowdown has lasted, once for each slowdown."""
         self.expect_idle()
-        self._patience = 1.0
         # The baseline follows the engine down and never up, or it would get used to a gradual slowdown.
         bucket, rate = int(self._size).bit_length(), seconds / self._size
-        healthy = self._rates.setdefault(bucket, rate)
+        if bucket not in self._rates:  # the engine may already be slow when it first meets this size
+            self._rates[bucket] = min(seconds, self._healthy_seconds(self._size) or seconds) / self._size
+        healthy = self._rates[bucket]
         self._rates[bucket] += min(rate - healthy, 0) / 2
-        reported = self._slow_seconds >= _SLOW_SECONDS
         if seconds <= _SLOW_FACTOR * healthy * self._size + _NOISE_SECONDS:
-            self._slow_seconds = 0.0
+            self._slow_seconds = max(self._slow_seconds - _SLOW_FACTOR * seconds, 0)
+            self._warned &= self._slow_seconds > 0
             return None
-        self._slow_seconds += min(seconds, _SLOW_SECONDS / 3)  # one long step may have spanned a suspend
-        if reported or self._slow_seconds < _SLOW_SECONDS:
+        # One long step may have spanned a suspend, so it takes several.
+        self._slow_seconds = min(self._slow_seconds + min(seconds, _SLOW_SECONDS / 3), _SLOW_SECONDS)
+        if self._warned or self._slow_seconds < _SLOW_SECONDS:
             return None
+        self._warned = True
+        factor = rate / max(healthy, 1e-9)
         return (
-            f"Steps have been slow for {self._slow_seconds:.0f} s, and now take {rate / healthy:.0f} times as long as "
+            f"Steps have been slow for {self._slow_seconds:.0f} s, and now take {factor:.0f} times as long as "
             "they used to. Look for another busy process, swapping or CPU throttling."
         )
 
@@ -100,7 +103,6 @@ class Watchdog:
         if self._stopped > _FLOOR_SECONDS:
             return f"it was stopped {self._phase}, and silent for {now - self._since:.0f} s"
         if self._used > self._allowed:
-            self._patience *= 2  # if the step was merely slow, a later try gets through
             return f"it hung {self._phase} for {now - self._since:.0f} s"
         return None
 
