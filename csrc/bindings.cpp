@@ -116,13 +116,16 @@ void bind_program(nb::module_& module) {
       .def("replay", replay, Unlocked());
 }
 
-using SamplingRow = std::tuple<int, float, int, double, float, std::uint64_t, double, double, double, Ints, Ints>;
+using SamplingRow = std::tuple<int, float, int, double, float, std::uint64_t, double, double, double, Ints, Ints,
+                               Ints, Array<const float>, Bytes>;
 
 std::vector<std::int32_t> sample(Cpu& cpu, Rows logits, const std::vector<SamplingRow>& rows) {
   std::vector<Sampling> settings;
-  for (const auto& [row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen, counts] : rows) {
+  for (const auto& [row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen, counts,
+                    biased, biases, allowed] : rows) {
     settings.push_back({row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen.data(),
-                        counts.data(), int(seen.size())});
+                        counts.data(), int(seen.size()), biased.data(), biases.data(), int(biased.size()),
+                        allowed.data(), int(allowed.size())});
   }
   std::vector<std::int32_t> token_ids(rows.size());
   cpu.kernels.sample(cpu.pool, logits, settings.data(), int(settings.size()), token_ids.data());

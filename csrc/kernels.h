@@ -68,6 +68,11 @@ struct Sampling {
   // Distinct tokens seen in the prompt or the output, and how often each is in the output.
   const std::int32_t *seen_ids, *output_counts;
   int seen;
+  const std::int32_t* biased_ids;
+  const float* biases;  // minus infinity rules a token out
+  int biased;
+  const std::uint8_t* allowed;  // a bit for each token; tokens beyond its end are ruled out
+  int allowed_bytes;            // 0 allows all
 };
 
 struct Scoring {

@@ -80,14 +80,31 @@ inline void penalize(float* logits, const Sampling& how) {
   }
 }
 
+// Finite, but so far below any penalized logit that its weight is exactly 0.
+constexpr float kRuledOut = -1e36f;
+
+inline void rule_out(float* logits, int vocab, const Sampling& how) {
+  for (int i = 0; i < how.biased; ++i)
+    if (how.biases[i] == -kInfinity) logits[how.biased_ids[i]] = kRuledOut;
+  if (how.allowed_bytes == 0) return;
+  for (int byte = 0; byte * 8 < vocab; ++byte) {
+    const int bits = byte < how.allowed_bytes ? how.allowed[byte] : 0;
+    if (bits == 0xFF) continue;
+    float* eight = logits + byte * 8;  // rows are padded
+    for (int bit = 0; bit < 8; ++bit) eight[bit] = bits >> bit & 1 ? eight[bit] : kRuledOut;
+  }
+}
+
 inline int sample_row(const float* logits, int vocab, const Sampling& how, Scratch& scratch) {
   float peak = finite_peak(logits, vocab);
   if (peak != peak) return -1;
   float* weights = scratch.take<float>(std::size_t(padded(vocab)) * 3);
   auto* candidates = reinterpret_cast<Candidate*>(weights + padded(vocab));
-  if (how.seen > 0) {
+  if (how.seen > 0 || how.biased > 0 || how.allowed_bytes > 0) {
     std::memcpy(weights, logits, vocab * sizeof(float));
+    for (int i = 0; i < how.biased; ++i) weights[how.biased_ids[i]] += how.biases[i];
     penalize(weights, how);
+    rule_out(weights, vocab, how);
     logits = weights;
     peak = finite_peak(logits, vocab);
   }
@@ -108,7 +125,7 @@ inline int sample_row(const float* logits, int vocab, const Sampling& how, Scrat
   int count = 0;
   double mass = 0;
   for (int id = 0; id < vocab; ++id) {
-    if (weights[id] < floor) continue;
+    if (weights[id] < floor || weights[id] == 0) continue;
     candidates[count++] = {weights[id], id};
     mass += weights[id];
   }

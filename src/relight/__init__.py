@@ -6,30 +6,47 @@ from typing import TYPE_CHECKING
 from relight.version import __version__
 
 if TYPE_CHECKING:
-    from relight.config.sampling import SamplingParams
+    from relight.config.sampling import BeamSearchParams, RequestOutputKind, SamplingParams
+    from relight.config.structured import GuidedDecodingParams, StructuredOutputsParams
     from relight.errors import EngineError, InvalidRequestError, RelightError, StartupError
-    from relight.front.llm import LLM
-    from relight.front.results import CompletionOutput, Logprob, RequestOutput
+    from relight.front.results import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
+    from relight.offline.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from relight.offline.base import TextPrompt, TokensPrompt
+    from relight.offline.llm import LLM
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "EngineError",
+    "GuidedDecodingParams",
     "InvalidRequestError",
     "Logprob",
     "RelightError",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "__version__",
 ]
 
 # Imported on first use, so that the engine process doesn't load the front.
 _HOMES = {
-    "config.sampling": ["SamplingParams"],
+    "config.sampling": ["BeamSearchParams", "RequestOutputKind", "SamplingParams"],
+    "config.structured": ["GuidedDecodingParams", "StructuredOutputsParams"],
     "errors": ["EngineError", "InvalidRequestError", "RelightError", "StartupError"],
-    "front.llm": ["LLM"],
-    "front.results": ["CompletionOutput", "Logprob", "RequestOutput"],
+    "offline.async_llm": ["AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"],
+    "offline.llm": ["LLM"],
+    "offline.base": ["TextPrompt", "TokensPrompt"],
+    "front.results": ["BeamSearchOutput", "BeamSearchSequence", "CompletionOutput", "Logprob", "RequestOutput"],
 }
 
 

@@ -16,6 +16,11 @@ class InvalidRequestError(RelightError, ValueError):
         super().__init__(message)
         self.param = param
 
+    def about_prompt(self, index: int, count: int) -> "InvalidRequestError":
+        return (
+            InvalidRequestError(f"{self} That is prompt {index}, counting from 0.", self.param) if count > 1 else self
+        )
+
 
 class EngineError(RelightError):
     """The engine could not finish a request."""
@@ -23,6 +28,10 @@ class EngineError(RelightError):
 
 class PoisonError(EngineError):
     """The request itself crashes the engine, so sending it again is of no use."""
+
+
+class ConstraintError(EngineError):
+    """The request's own constraints left it no way to go on."""
 
 
 class UnavailableError(EngineError):

@@ -1,4 +1,4 @@
-"""What crosses between the front and the engine: length-prefixed MessagePack on a socket pair."""
+"""What crosses between the front and its children. With an engine, it is length-prefixed MessagePack."""
 
 from collections.abc import Iterator
 from typing import Any, Generic, Literal, TypeVar
@@ -32,6 +32,15 @@ class Decoding(Struct, frozen=True, array_like=True):
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] = []  # scored in place of the most likely tokens
+    min_tokens: int = 0
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] = []  # empty allows all
+    bad_words: list[list[int]] = []
+    grammar: str = ""  # in llguidance's format, and passed by the checker
+    # These two decide only how soon the tokens come.
+    priority: int = 0
+    cache_salt: str = ""
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -41,6 +50,7 @@ class Score(Struct, frozen=True, array_like=True):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    top_ranks: list[int] = []  # only for tokens that the request named; otherwise they count from 1
 
 
 class Capacity(Struct, frozen=True):
@@ -83,6 +93,13 @@ class Abort(Message):
     sequence_id: int
 
 
+class Vocabulary(Message):
+    """Comes before the first grammar."""
+
+    tokens: list[bytes]  # empty for those that no text may contain
+    eos_ids: list[int]
+
+
 class Rerun(Message):
     """Runs exactly one step: each sequence from a start position to an end. Then the engine exits."""
 
@@ -118,6 +135,7 @@ class SequenceOutput(Struct, array_like=True):
     prompt_scores: list[Score] = []
     finish_reason: FinishReason | None = None
     error: str | None = None
+    dead_end: bool = False  # the error is that its constraints allow no token
 
 
 class StepStarted(Message):
@@ -141,11 +159,31 @@ class Refused(Message):
 class Idle(Message):
     """Sent by the main loop itself, every IDLE_SECONDS while it has no work."""
 
+    compiling: bool = False  # it holds sequences that wait for their grammars
 
-ToEngine = Launch | Admit | Abort | Rerun
+
+class GrammarPart(Struct, frozen=True):
+    kind: Literal["json", "regex", "grammar"]  # the last is Lark or GBNF
+    text: str
+
+
+class GrammarSource(Struct, frozen=True):
+    """What the front asks the grammar checker about."""
+
+    rules: str  # Lark, in which @part0 and so on stand for the parts
+    parts: list[GrammarPart]
+
+
+class Verdict(Struct, frozen=True):
+    grammar: str = ""
+    error: str | None = None
+
+
+ToEngine = Launch | Admit | Abort | Vocabulary | Rerun
 ToFront = Loading | Ready | StartupFailed | StepStarted | StepDone | Refused | Idle
 
 IDLE_SECONDS = 1.0
+GRAMMAR_SECONDS, GRAMMAR_BYTES = 3, 1 << 30  # the CPU time and memory that compiling one may take
 OUT_OF_MEMORY_STATUS = 71  # an engine's exit status when an allocation failed
 KV_KEY = "kv"  # the segment that holds the KV pool
 PROGRESS_KEY = "progress"  # one int64: the index of the operation that is running, or -1

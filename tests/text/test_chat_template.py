@@ -5,7 +5,8 @@ import transformers
 
 from relight.errors import InvalidRequestError, StartupError
 from relight.front.hub import locate_model
-from relight.front.intake import Intake
+from relight.front.prompts import Prompter
+from relight.front.request import Chat
 from relight.text.chat_template import load_chat_template
 from relight.text.tokenizer import Tokenizer
 
@@ -30,23 +31,26 @@ ELABORATE = """
 """
 
 
-def intake(model, template=None):
+def prompt(model, template=None, messages=CONVERSATIONS[0], add_special_tokens=False, **options):
     files = locate_model(str(model), None)
     tokenizer = Tokenizer(files.folder)
-    return Intake(files, tokenizer, load_chat_template(files.folder, tokenizer, template), 2048, 0)
+    prompter = Prompter(tokenizer, load_chat_template(files.folder, tokenizer, template), files.config.vocab_size, 2048)
+    return prompter.prompt(
+        prompter.template.render(Chat(messages=messages, **options)), add_special_tokens, None, "messages"
+    )
 
 
 @pytest.mark.parametrize("model", ["tiny_model", "real_model"])
 @pytest.mark.parametrize("template", [None, ELABORATE], ids=["own", "elaborate"])
 def test_token_ids_equal_those_of_transformers(model, template, request):
     model = request.getfixturevalue(model)
-    reference, ours = transformers.AutoTokenizer.from_pretrained(model), intake(model, template)
+    reference = transformers.AutoTokenizer.from_pretrained(model)
     for messages in CONVERSATIONS:
         for prompted in (True, False):
             expected = reference.apply_chat_template(
                 messages, chat_template=template, add_generation_prompt=prompted, mood="calm", return_dict=False
             )
-            got = ours.chat_prompt(messages, add_generation_prompt=prompted, variables={"mood": "calm"})
+            got = prompt(model, template, messages, add_generation_prompt=prompted, variables={"mood": "calm"})
             assert got.token_ids == expected
 
 
@@ -60,7 +64,7 @@ def test_token_ids_equal_those_of_transformers(model, template, request):
 )
 def test_a_template_file_reads_the_same_however_it_was_saved(tiny_model, tmp_path, save):
     (path := tmp_path / "my template.jinja").write_bytes(save("é\n{{ messages[0].content }}\n"))
-    assert intake(tiny_model, str(path)).chat_prompt(CONVERSATIONS[0]).text == "é\nHi"
+    assert prompt(tiny_model, str(path)).text == "é\nHi"
 
 
 @pytest.mark.parametrize(
@@ -69,10 +73,10 @@ def test_a_template_file_reads_the_same_however_it_was_saved(tiny_model, tmp_pat
 )
 def test_a_template_that_fails_refuses_the_request(tiny_model, template, words):
     with pytest.raises(InvalidRequestError, match=words):
-        intake(tiny_model, template).chat_prompt(CONVERSATIONS[0])
+        prompt(tiny_model, template)
 
 
 @pytest.mark.parametrize(("template", "words"), [("typo.jinja", "neither a file"), ("a\n{% if %}", "line 2")])
 def test_an_unusable_template_stops_the_start(tiny_model, template, words):
     with pytest.raises(StartupError, match=words):
-        intake(tiny_model, template)
+        prompt(tiny_model, template)

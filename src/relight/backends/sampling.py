@@ -1,8 +1,9 @@
 """What a sampler takes, and the noise that every back end shares.
 
-A sampler applies penalties, temperature, min-p, top-k and top-p in that order, keeping ties together. It then picks
-the token with the largest logit plus Gumbel noise, where the noise is a pure function of the seed, the choice, the
-position and the token id. No generator has state, so a sequence resumes anywhere with the same tokens.
+A sampler rules tokens out, and applies biases, penalties, temperature, min-p, top-k and top-p in that order, keeping
+ties together. It then picks the token with the largest logit plus Gumbel noise, where the noise is a pure function of
+the seed, the choice, the position and the token id. No generator has state, so a sequence resumes anywhere with the
+same tokens.
 """
 
 import struct
@@ -14,6 +15,12 @@ from numpy.typing import NDArray
 
 from relight.backends.step import Ints
 
+Floats = NDArray[np.float32]
+Bits = NDArray[np.uint8]
+
+NO_IDS: Ints = np.empty(0, np.int32)
+NO_BIASES: Floats = np.empty(0, np.float32)
+ANY_TOKEN: Bits = np.empty(0, np.uint8)
 NOT_FINITE = -1
 PENALIZED_LOGIT_LIMIT = 1e30  # a penalized logit is rounded to float32 again, and must stay finite
 
@@ -32,6 +39,9 @@ class SampleRow(NamedTuple):
     presence_penalty: float
     seen_ids: Ints  # the distinct tokens that penalties apply to
     output_counts: Ints  # how often each of them is in the output
+    biased_ids: Ints = NO_IDS
+    biases: Floats = NO_BIASES  # minus infinity rules a token out
+    allowed: Bits = ANY_TOKEN  # a bit for each token, the lowest first. Tokens beyond its end are ruled out
 
 
 class ScoreRow(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
+from relight.config import inert
 from relight.config.settings import Settings, build_settings, flag
 
 
@@ -34,11 +35,21 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> No
         elif get_origin(base) is Literal:
             options["choices"] = get_args(base)
         elif get_origin(base) is list:
-            options |= {"nargs": "+", "metavar": "NAME"}
+            options |= {"nargs": "+", "metavar": "TEXT"}
+        elif get_origin(base) is dict:
+            options["metavar"] = "JSON"
         else:
             options["metavar"] = "TEXT" if str in (base, *get_args(base)) else "N"
         group.add_argument(flag(field.name), **options)
 
 
+def add_inert_flags(parser: argparse.ArgumentParser) -> None:
+    for name in inert.SWITCHES:
+        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    for name in inert.VALUES:
+        parser.add_argument(flag(name), help=argparse.SUPPRESS)
+
+
 def settings_from(values: Mapping[str, object], kind: type[Settings]) -> Settings:
-    return build_settings(kind, {name: value for name, value in values.items() if name in kind.__struct_fields__})
+    wanted = {*kind.__struct_fields__, *inert.VALUES}
+    return build_settings(kind, {name: value for name, value in values.items() if name in wanted})

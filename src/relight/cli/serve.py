@@ -5,14 +5,25 @@ import os
 import signal
 from collections.abc import Mapping
 
-from relight.cli.flags import add_flags, settings_from
-from relight.config.settings import EngineSettings, ServerSettings
+from relight.cli.flags import add_flags, add_inert_flags, settings_from
+from relight.config.settings import AccessSettings, EngineSettings, ServerSettings
+from relight.errors import StartupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
     add_flags(parser, EngineSettings)
     add_flags(parser, ServerSettings)
+    add_flags(parser, AccessSettings)
+    add_inert_flags(parser)
+
+
+def _access_settings(values: Mapping[str, object]) -> AccessSettings:
+    from_environment = {"api_key": [key]} if (key := os.environ.get("VLLM_API_KEY")) else {}
+    access = settings_from(from_environment | dict(values), AccessSettings)
+    if not all(key.strip() for key in access.api_key):
+        raise StartupError("The API key is empty. Is its variable set?")
+    return access
 
 
 def _exit_before_serving(*_: object) -> None:
@@ -30,21 +41,21 @@ def run(values: Mapping[str, object]) -> int:
         signal.signal(stop, _exit_before_serving)
 
     import asyncio
-    import logging
 
-    from relight.cli.stderr import detach_stderr
+    from relight.cli.stderr import detach_stderr, start_logging
     from relight.front.hub import locate_model
-    from relight.server.listener import listen
+    from relight.server.listener import Listener, listen, tls_context
     from relight.server.run import serve
 
     engine, server = settings_from(values, EngineSettings), settings_from(values, ServerSettings)
+    access = _access_settings(values)
+    tls = tls_context(access)
     detach_stderr()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("relight").setLevel(logging.INFO)
+    start_logging()
     with listen(server.host, server.port) as listener:
         files = locate_model(engine.model, engine.revision)
         try:
-            return asyncio.run(serve(engine, server, files, listener))
+            return asyncio.run(serve(engine, server, access, files, Listener(listener, tls)))
         finally:
             for stop in (signal.SIGTERM, signal.SIGINT):  # a late one must not change the exit status
                 signal.signal(stop, signal.SIG_IGN)

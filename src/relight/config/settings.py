@@ -6,15 +6,17 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Integral
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from relight.config.inert import is_inert
 from relight.errors import StartupError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _SIZE = {"size": True}  # marks the settings that also take 32k or 4G
+_JSON = {"json": True}  # and those that also take JSON text
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -23,6 +25,19 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(description="a name on the Hugging Face hub, or a folder")]
     revision: Annotated[str | None, Meta(description="the hub branch, tag or commit")] = None
     chat_template: Annotated[str | None, Meta(description="a Jinja file or text, in place of the model's")] = None
+    tool_call_parser: Annotated[
+        Literal[
+            "auto", "hermes", "llama3_json", "llama4_json", "mistral", "granite", "qwen3_coder", "qwen3_xml", "pythonic"
+        ],
+        Meta(description="how the model writes tool calls; auto goes by the chat template"),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "none", "deepseek_r1", "qwen3"],
+        Meta(description="how the model marks its reasoning; auto goes by the chat template"),
+    ] = "auto"
+    max_logprobs: Annotated[
+        int, Meta(description="the most alternatives for a token's log-probability; -1 for no limit", ge=-1, le=2**31)
+    ] = 20
     seed: Annotated[int, Meta(description="seeds the requests that bring no seed", ge=-(2**63), le=2**63 - 1)] = 0
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
@@ -75,6 +90,35 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     shutdown_timeout: Annotated[
         float, Meta(description="seconds that running requests get to finish after SIGTERM or Ctrl-C", ge=0, le=1e6)
     ] = 30
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], Meta(description="variables for the chat template, unless a request sets them", extra=_JSON)
+    ] = {}
+    exclude_tools_when_tool_choice_none: Annotated[
+        bool, Meta(description="leave the tools out of the prompt when tool_choice is none")
+    ] = False
+
+
+class AccessSettings(Struct, frozen=True, kw_only=True):
+    """Access"""
+
+    api_key: Annotated[list[str], Meta(description="keys that clients must send one of (default: $VLLM_API_KEY)")] = []
+    allowed_hosts: Annotated[
+        list[str], Meta(description="more Host names for a server on loopback without a key; * for any", extra=_JSON)
+    ] = []
+    allowed_origins: Annotated[
+        list[str], Meta(description="web origins that may call the server (CORS); * for any", extra=_JSON)
+    ] = []
+    allowed_methods: Annotated[list[str], Meta(description="their methods (default: any)", extra=_JSON)] = []
+    allowed_headers: Annotated[list[str], Meta(description="their headers (default: any)", extra=_JSON)] = []
+    allow_credentials: Annotated[bool, Meta(description="let them send cookies")] = False
+    trust_request_chat_template: Annotated[bool, Meta(description="let a request bring its own chat template")] = False
+    ssl_certfile: Annotated[str | None, Meta(description="a PEM certificate chain, to serve HTTPS")] = None
+    ssl_keyfile: Annotated[str | None, Meta(description="its private key, if that is in another file")] = None
+    ssl_ca_certs: Annotated[str | None, Meta(description="the authorities that sign clients' certificates")] = None
+    ssl_cert_reqs: Annotated[
+        int, Meta(description="a client's certificate is 0 not asked for, 1 optional, or 2 required", ge=0, le=2)
+    ] = 0
+    ssl_ciphers: Annotated[str | None, Meta(description="an OpenSSL cipher list, for TLS 1.2")] = None
 
 
 Settings = TypeVar("Settings", bound=Struct)
@@ -85,6 +129,8 @@ def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settin
     fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
     checked = {}
     for name, value in values.items():
+        if is_inert(name, value):
+            continue
         if name not in fields:
             close = difflib.get_close_matches(name, fields, n=1)
             raise StartupError(f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
@@ -99,6 +145,8 @@ def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settin
         annotation = fields[name]
         if isinstance(value, str) and annotation.__metadata__[-1].extra == _SIZE and value != "auto":
             value = _parse_size(name, value)
+        if annotation.__metadata__[-1].extra == _JSON:
+            value = _parse_json(name, value)
         try:
             checked[name] = msgspec.convert(value, annotation, strict=False)
         except msgspec.ValidationError as error:
@@ -118,3 +166,14 @@ def _parse_size(name: str, text: str) -> int:
     number, unit = match.groups()
     power = "kmgt".index(unit.lower()) + 1 if unit else 0
     return int(Decimal(number) * (1024 if unit.isupper() else 1000) ** power)
+
+
+def _parse_json(name: str, value: object) -> object:
+    """A list may also come as several values, and an IPv6 address among them is not JSON."""
+    text = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if not isinstance(text, str) or not re.match(r'\s*(\{|\[\s*["\'\]*])', text):
+        return value
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{flag(name)} can't be {text!r}: {error}.") from None

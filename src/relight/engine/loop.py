@@ -2,12 +2,31 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from relight.engine.channel import Channel
+from relight.engine.grammars import Grammars
 from relight.engine.rerun import rerun
 from relight.engine.runner import Runner, request_error
 from relight.engine.scheduler import Scheduler
-from relight.messages import IDLE_SECONDS, Abort, Admit, Idle, Refused, Rerun, StepDone, StepStarted, ToEngine
+from relight.messages import (
+    IDLE_SECONDS,
+    Abort,
+    Admit,
+    Idle,
+    Refused,
+    Rerun,
+    StepDone,
+    StepStarted,
+    ToEngine,
+    Vocabulary,
+)
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_COMPILING_SECONDS = 0.01  # how long new messages may wait while there is only a grammar to wait for
 
 
 class EngineLoop:
@@ -15,29 +34,43 @@ class EngineLoop:
         self, channel: Channel, scheduler: Scheduler, runner: Runner, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._channel, self._scheduler, self._runner, self._clock = channel, scheduler, runner, clock
+        self._grammars = Grammars()
 
     def turn(self) -> None:
         """Takes in what the front has sent, and runs one step if there is work."""
-        if not self._scheduler.has_work:
-            self._channel.send(Idle())
-        for message in self._channel.receive(timeout=0 if self._scheduler.has_work else IDLE_SECONDS):
+        scheduler, grammars = self._scheduler, self._grammars
+        if not scheduler.has_work:
+            self._channel.send(Idle(compiling=grammars.busy))
+        for message in self._channel.receive(timeout=0 if scheduler.has_work or grammars.busy else IDLE_SECONDS):
             self._handle(message)
-        if plan := self._scheduler.plan():
+        if grammars.busy:
+            for request, compiled in grammars.finished(timeout=0 if scheduler.has_work else _COMPILING_SECONDS):
+                self._admit(request, compiled)
+        if plan := scheduler.plan():
             self._channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
             started = self._clock()
             self._runner.forward(plan)
-            outputs = self._scheduler.commit(plan, self._runner.sample(plan))
+            outputs = scheduler.commit(plan, self._runner.sample(plan))
             self._channel.hold(StepDone(outputs, self._clock() - started))
 
     def _handle(self, message: ToEngine) -> None:
-        if isinstance(message, Admit):
-            self._channel.flush()  # should this crash, the front must not blame the step before
-            try:
-                self._scheduler.add(message)
-            except Exception as error:
-                self._channel.hold(Refused(message.sequence_id, request_error(error)))
-        elif isinstance(message, Abort):
-            self._scheduler.abort(message.sequence_id)
-        elif isinstance(message, Rerun):
-            rerun(message, self._channel, self._scheduler, self._runner)
-            raise SystemExit
+        match message:
+            case Admit() if message.decoding.grammar:
+                self._grammars.start(message)
+            case Admit():
+                self._admit(message)
+            case Abort():
+                self._grammars.abort(message.sequence_id)
+                self._scheduler.abort(message.sequence_id)
+            case Vocabulary():
+                self._grammars.load(message)
+            case Rerun():
+                rerun(message, self._channel, self._scheduler, self._runner, self._grammars)
+                raise SystemExit
+
+    def _admit(self, request: Admit, compiled: "Future[LLMatcher] | None" = None) -> None:
+        self._channel.flush()  # should this crash, the front must not blame the step before
+        try:
+            self._scheduler.add(request, compiled.result(timeout=0) if compiled else None)
+        except Exception as error:
+            self._channel.hold(Refused(request.sequence_id, request_error(error)))

@@ -3,13 +3,14 @@
 import time
 
 from relight.engine.channel import Channel
+from relight.engine.grammars import Grammars
 from relight.engine.runner import Runner
 from relight.engine.scheduler import Scheduler
 from relight.engine.sequence import Chunk, Plan, Sequence
 from relight.messages import Rerun, StepDone, StepStarted
 
 
-def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner) -> None:
+def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner, grammars: Grammars) -> None:
     def run(plan: Plan) -> None:
         channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
         started = time.monotonic()
@@ -20,7 +21,7 @@ def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner
     block_of: dict[bytes, int] = {}  # prefixes are shared as they were then, or the batch might not fit
     batch = []
     for admission, start, end in request.chunks:
-        sequence = Sequence(admission)
+        sequence = Sequence(admission, grammars.matcher(admission) if admission.decoding.grammar else None)
         prefixes = sequence.prefixes(config.block_size)[: start // config.block_size]
         sequence.blocks.extend(block_of[prefix] for prefix in prefixes if prefix in block_of)
         cached = len(sequence.blocks) * config.block_size

@@ -5,20 +5,22 @@ from array import array
 import numpy as np
 
 from relight.backends.interface import Executor
-from relight.backends.sampling import NOT_FINITE, SampleRow, ScoreRow, noise_key
+from relight.backends.sampling import NO_IDS, NOT_FINITE, SampleRow, ScoreRow, noise_key
 from relight.backends.step import BASE_MODEL, Ints, Step
 from relight.engine.sequence import Chunk, Plan, Sequence
+from relight.errors import ConstraintError
 from relight.messages import Score, SequenceOutput
 
-_NOTHING = np.empty(0, np.int32)
 _NOT_FINITE_ERROR = "The model produced a NaN or an infinity."
-_GREEDY = SampleRow(0, 0.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, _NOTHING, _NOTHING)
+_GREEDY = SampleRow(0, 0.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, NO_IDS, NO_IDS)
 
 
 def request_error(error: Exception) -> str:
     """Words for an exception in code that served one request only. Running out of memory is no request's fault."""
     if isinstance(error, MemoryError):
         raise error
+    if isinstance(error, ConstraintError):
+        return f"The output can't go on within this request's constraints: {error}"
     return f"The engine failed on this request with {type(error).__name__}: {error}"
 
 
@@ -48,7 +50,7 @@ class Runner:
         self.executor.forward(describe_step(plan, self._block_size))
 
     def sample(self, plan: Plan) -> list[SequenceOutput]:
-        """Needs the previous step committed, because penalties depend on its tokens."""
+        """Needs the previous step committed, because penalties and grammars depend on its tokens."""
         results = []
         to_sample: list[tuple[Chunk, SequenceOutput, SampleRow]] = []
         to_score: list[tuple[SequenceOutput, list[Score], ScoreRow]] = []
@@ -66,7 +68,7 @@ class Runner:
                 try:
                     how = _sample_row(sequence, row - 1, chunk.end)
                 except Exception as error:
-                    result.error = request_error(error)
+                    result.error, result.dead_end = request_error(error), isinstance(error, ConstraintError)
                     how = _GREEDY._replace(row=row - 1)  # the next step may refer to later samples by their number
                 to_sample.append((chunk, result, how))
 
@@ -76,8 +78,11 @@ class Runner:
                 result.error = _NOT_FINITE_ERROR
                 continue
             result.token_ids.append(token_id)
-            if (wanted := chunk.sequence.decoding.logprobs) is not None:
-                to_score.append((result, result.scores, ScoreRow(how.row, token_id, wanted)))
+            decoding = chunk.sequence.decoding
+            if decoding.logprob_token_ids:
+                self._score_named(result, how.row, decoding.logprob_token_ids)
+            elif decoding.logprobs is not None:
+                to_score.append((result, result.scores, ScoreRow(how.row, token_id, decoding.logprobs)))
 
         if to_score:
             scores = self.executor.score([what for _, _, what in to_score])
@@ -87,6 +92,13 @@ class Runner:
                 else:
                     destination.append(score)
         return results
+
+    def _score_named(self, result: SequenceOutput, row: int, named_ids: list[int]) -> None:
+        """The row has been sampled, so it is finite."""
+        rows = [ScoreRow(row, token_id, 0) for token_id in (result.token_ids[0], *named_ids)]
+        own, *named = filter(None, self.executor.score(rows))
+        logprobs, ranks = [each.logprob for each in named], [each.rank for each in named]
+        result.scores.append(Score(own.logprob, own.rank, named_ids, logprobs, ranks))
 
 
 def _sample_row(sequence: Sequence, row: int, position: int) -> SampleRow:
@@ -102,6 +114,7 @@ def _sample_row(sequence: Sequence, row: int, position: int) -> SampleRow:
         how.frequency_penalty,
         how.presence_penalty,
         *_penalized_tokens(sequence),
+        *(sequence.restrictions.after(sequence.tokens[sequence.prompt_length :]) if sequence.restrictions else ()),
     )
 
 
@@ -109,7 +122,7 @@ def _penalized_tokens(sequence: Sequence) -> tuple[Ints, Ints]:
     """The repetition penalty looks at the prompt and the output; the other two only at the output."""
     how = sequence.decoding
     if how.repetition_penalty == 1 and how.frequency_penalty == 0 and how.presence_penalty == 0:
-        return _NOTHING, _NOTHING
+        return NO_IDS, NO_IDS
     tokens = np.array(sequence.tokens, np.int32)
     output = tokens[sequence.prompt_length :]
     seen = np.unique(output if how.repetition_penalty == 1 else tokens)

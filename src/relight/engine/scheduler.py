@@ -5,12 +5,15 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from itertools import islice
+from typing import TYPE_CHECKING
 
 from relight.backends.step import sample_reference
 from relight.engine.block_pool import BlockPool
 from relight.engine.sequence import Chunk, Plan, Sequence
 from relight.messages import Admit, SequenceOutput
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, request: Admit) -> None:
-        self._waiting[request.sequence_id] = Sequence(request)
+    def add(self, request: Admit, matcher: "LLMatcher | None" = None) -> None:
+        self._waiting[request.sequence_id] = Sequence(request, matcher)
 
     def abort(self, sequence_id: int) -> None:
         self._waiting.pop(sequence_id, None)
@@ -57,8 +60,7 @@ class Scheduler:
             return []
         budget = _Budget(self.config.max_tokens, self.config.max_logit_rows)
         plan: Plan = []
-        # Decoding goes first, so that a long prompt can't hold up the streams.
-        for sequence in sorted(self._running.values(), key=lambda each: each.known_length - each.planned > 1):
+        for sequence in sorted(self._running.values(), key=_turn):
             self._take_chunk(sequence, budget, plan)
         self._admit(budget, plan)
         self._steps_in_flight += bool(plan)
@@ -81,7 +83,7 @@ class Scheduler:
         return news
 
     def _make_room(self) -> bool:
-        """Gives each running sequence the blocks for its next token, preempting the youngest if need be."""
+        """Gives each running sequence the blocks for its next token, preempting the youngest of the least urgent."""
         for sequence in list(self._running.values()):
             while sequence.id in self._running and len(sequence.blocks) < self._blocks_for(sequence):
                 if self.pool.available:
@@ -89,7 +91,7 @@ class Scheduler:
                 elif self._steps_in_flight:
                     return False
                 else:
-                    self._preempt(next(reversed(self._running.values())))
+                    self._preempt(max(reversed(self._running.values()), key=_priority))
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -101,7 +103,7 @@ class Scheduler:
     def _admit(self, budget: _Budget, plan: Plan) -> None:
         """The one way in, for new, preempted and replayed sequences alike."""
         size = self.config.block_size
-        for sequence in list(islice(self._waiting.values(), self.config.max_sequences - len(self._running))):
+        for sequence in sorted(self._waiting.values(), key=_priority)[: self.config.max_sequences - len(self._running)]:
             if not (budget.tokens and budget.logit_rows):
                 return
             prefixes = sequence.prefixes(size) if self.config.prefix_caching else []
@@ -174,3 +176,12 @@ class Scheduler:
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-sequence.known_length // self.config.block_size)
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.decoding.priority
+
+
+def _turn(sequence: Sequence) -> tuple[bool, int]:
+    """Decoding goes first, so that a long prompt can't hold up the streams."""
+    return sequence.known_length - sequence.planned > 1, sequence.decoding.priority

@@ -3,14 +3,20 @@
 import hashlib
 from array import array
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from relight.engine.restrictions import Restrictions
 from relight.messages import Admit, FinishReason
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Sequence:
-    def __init__(self, request: Admit) -> None:
+    def __init__(self, request: Admit, matcher: "LLMatcher | None" = None) -> None:
         self.id = request.sequence_id
         self.decoding = request.decoding
+        self.restrictions = Restrictions(request, matcher) if Restrictions.needed(request) else None
         self.tokens = array("i", request.prompt_ids + request.output_ids)
         self.prompt_length = len(request.prompt_ids)
         wants_scores = request.decoding.prompt_logprobs is not None
@@ -39,9 +45,11 @@ class Sequence:
         return self.known_length - 1
 
     def prefixes(self, block_size: int) -> list[bytes]:
-        """For each full block, a hash of all tokens up to its end."""
+        """For each full block, a hash of the cache salt and all tokens up to its end."""
         for start in range(len(self._prefixes) * block_size, len(self.tokens) - block_size + 1, block_size):
-            parent = self._prefixes[-1] if self._prefixes else bytes(32)
+            parent = (
+                self._prefixes[-1] if self._prefixes else hashlib.sha256(self.decoding.cache_salt.encode()).digest()
+            )
             self._prefixes.append(hashlib.sha256(parent + self.tokens[start : start + block_size].tobytes()).digest())
         return self._prefixes
 

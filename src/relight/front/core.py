@@ -7,19 +7,26 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from relight.config.sampling import SamplingParams
+import msgspec
+
 from relight.config.settings import EngineSettings
 from relight.errors import RelightError, UnavailableError
 from relight.front import crash_report
-from relight.front.generation import Generation, Prompt
+from relight.front.beams import BeamSearch
+from relight.front.choices import sample_choices
+from relight.front.generation import Generation
+from relight.front.grammar_checker import GrammarChecker
 from relight.front.hub import ModelFiles
-from relight.front.intake import Intake
+from relight.front.intake import Intake, grammar_param
 from relight.front.launcher import Launcher
 from relight.front.progress import progress_bar
+from relight.front.prompts import Prompter
 from relight.front.recovery.incident import Incident
 from relight.front.recovery.supervisor import Supervisor
 from relight.front.recovery.watchdog import step_sizer
-from relight.messages import Loading, Ready, ToFront
+from relight.front.request import Job, Request
+from relight.front.vocabulary import build_vocabulary
+from relight.messages import Admit, Loading, Ready, ToEngine, ToFront
 from relight.text.chat_template import ChatTemplate, load_chat_template
 from relight.text.tokenizer import Tokenizer
 
@@ -37,7 +44,9 @@ class Front:
         self._settings, self._files = settings, files
         self._loop = asyncio.get_running_loop()
         self._launcher = Launcher(settings, files)
-        self.send, self.kill, self.activity = self._launcher.send, self._launcher.kill, self._launcher.activity
+        self.kill, self.activity = self._launcher.kill, self._launcher.activity
+        self._grammars = GrammarChecker(lambda: build_vocabulary(files, self.intake.tokenizer))
+        self._engine_has_vocabulary = False
         self._on_loading: Callable[[int, int], None] = lambda done, total: None
         self._settled = asyncio.Event()  # the start has succeeded or failed
         self.given_up: asyncio.Future[RelightError] = self._loop.create_future()
@@ -54,19 +63,36 @@ class Front:
             raise self.given_up.result()
         self._log_notes()
         max_model_len = self.engine.precedent.capacity.max_model_len
-        self.intake = Intake(self._files, tokenizer, template, max_model_len, self._settings.seed)
+        prompter = Prompter(tokenizer, template, self._files.config.vocab_size, max_model_len)
+        self.intake = Intake(self._settings, self._files, prompter)
 
-    def generate(self, request_id: str, prompts: list[Prompt], params: SamplingParams) -> Generation:
-        """Starts n choices for each prompt, or none if any is refused."""
+    async def check_grammars(self, request: Request, jobs: list[Job]) -> None:
+        passed: dict[int, str] = {}
+        for job in jobs:
+            if source := job.grammar:
+                if id(source) not in passed:
+                    passed[id(source)] = await self._grammars.check(source, grammar_param(request, job.expected))
+                job.decoding = msgspec.structs.replace(job.decoding, grammar=passed[id(source)])
+
+    def generate(self, request: Request, jobs: list[Job]) -> Generation:
+        """Starts n choices for each job, or none if any is refused. Their grammars must have been checked."""
         if self.supervisor.failure:
             raise self.supervisor.failure.with_traceback(None)
-        checked = [(prompt, self.intake.decoding(prompt, params)) for prompt in prompts]
-        return Generation(request_id, self.supervisor, self.intake.tokenizer, checked, params)
+        for job in jobs:
+            self.supervisor.quarantine.check(job.fingerprint)
+        generation = Generation(request, jobs, self.supervisor, self.intake.tokenizer)
+        for index, job in enumerate(jobs):
+            if request.beam_length_penalty is None:
+                sample_choices(generation, job, index * request.params.n)
+            else:
+                BeamSearch(generation, job, index * request.params.n, self._files.config.vocab_size).start()
+        return generation
 
     def close(self) -> None:
         self._timer.cancel()
         self.supervisor.end(UnavailableError("relight shut down before this request was finished."))
         self._launcher.close()
+        self._grammars.close()
         self.on_given_up(UnavailableError("relight has been shut down."))
 
     # The supervisor's host.
@@ -74,6 +100,14 @@ class Front:
     def launch(self, generation: int, *, wipe_cache: bool, shrink: bool) -> None:
         on_message, on_death = partial(self._on_message, generation), partial(self.supervisor.on_death, generation)
         self._launcher.launch(on_message, on_death, wipe_cache=wipe_cache, shrink=shrink)
+        self._engine_has_vocabulary = False
+
+    def send(self, message: ToEngine) -> None:
+        needs_vocabulary = isinstance(message, Admit) and message.decoding.grammar and not self._engine_has_vocabulary
+        if needs_vocabulary and self._grammars.vocabulary:
+            self._launcher.send(self._grammars.vocabulary)
+            self._engine_has_vocabulary = True
+        self._launcher.send(message)
 
     def report(self, incident: Incident) -> None:
         report = crash_report.build_report(

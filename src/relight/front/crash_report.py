@@ -94,7 +94,8 @@ def _batch_item(work: Work, with_tokens: bool) -> BatchItem:
 def decoding_of(tokens: Tokens) -> Decoding:
     """Reports name each field, so that they outlast changes to the compact form that goes to the engine."""
     defaults = msgspec.structs.asdict(Decoding(max_tokens=1))
-    return msgspec.convert([tokens.sampling.get(name, default) for name, default in defaults.items()], Decoding)
+    values = [tokens.sampling.get(name, default) for name, default in defaults.items()]
+    return msgspec.convert(values, Decoding, str_keys=True)
 
 
 def describe_place(operation: str | None, stack: list[str]) -> str:

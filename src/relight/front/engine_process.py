@@ -11,23 +11,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from relight.front.children import child_environment, new_lifeline
 from relight.messages import FrameReader, ToEngine, ToFront, frame
 
 _READ_BYTES = 1 << 16
 _KEPT_OUTPUT_BYTES = 16 << 10
 _STACK_DUMP_SECONDS = 0.5
 _REAP_SECONDS = 5
-
-_lifelines: set[int] = set()
-
-
-def _drop_lifelines() -> None:
-    """A forked copy of the user's program must not keep our engines alive."""
-    while _lifelines:
-        os.close(_lifelines.pop())
-
-
-os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class EngineProcess:
@@ -47,18 +37,14 @@ class EngineProcess:
             self._channel, channel = self._socket_pair(theirs, socket.SOCK_STREAM)
             self._keeper, keeper = self._socket_pair(theirs, socket.SOCK_DGRAM)
             self._printed, output = self._socket_pair(theirs, socket.SOCK_STREAM)
-            lifeline, our_lifeline = os.pipe()
-            theirs.callback(os.close, lifeline)
-            _lifelines.add(our_lifeline)
-            self._ends.callback(os.close, our_lifeline)
-            self._ends.callback(_lifelines.discard, our_lifeline)
+            lifeline = new_lifeline(self._ends, theirs)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "relight.engine", str(channel), str(keeper), str(lifeline)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 pass_fds=[channel, keeper, lifeline, *segments.values()],
-                env=_engine_environment(),
+                env=child_environment(),
                 process_group=0,  # out of reach of the terminal's Ctrl-C
             )
             self._ends = self._ends.pop_all()
@@ -171,10 +157,3 @@ class EngineProcess:
             pass
         self.close()
         self._on_exit(self._process.returncode or 0, self._output.decode(errors="replace"))
-
-
-def _engine_environment() -> dict[str, str]:
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),  # it must import this same relight
-        "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin beside the kernels
-    }

@@ -1,119 +1,171 @@
-"""Tokenizes and checks requests, so that nothing the engine can't run ever reaches it."""
+"""Checks requests and turns them into jobs, so that nothing the engine can't run ever reaches it."""
 
+import hashlib
 import random
-from collections.abc import Mapping, Sequence
-from numbers import Integral
-from reprlib import repr as brief
-from typing import Any
+from collections.abc import Iterator
 
-from relight.config.sampling import SamplingParams
+import msgspec
+
+from relight.config import checks
+from relight.config.sampling import MAX_BEAMS, SamplingParams, check_length_penalty
+from relight.config.settings import EngineSettings
 from relight.errors import InvalidRequestError
-from relight.front.generation import Prompt
+from relight.front.expectations import Expectations
 from relight.front.hub import ModelFiles
-from relight.messages import Decoding
-from relight.text.chat_template import ChatTemplate
-from relight.text.tokenizer import Tokenizer
+from relight.front.prompts import Prompter, Truncation
+from relight.front.recovery.quarantine import fingerprint
+from relight.front.request import Chat, Job, Prompt, Request
+from relight.front.vocabulary import eos_ids
+from relight.messages import Decoding, GrammarSource
+from relight.text.constraints import build_grammar
+from relight.text.parsers.output import Expectation
 
-_UNREMARKABLE_CHARACTERS = 100_000  # a text this short is tokenized without first asking whether it could fit
+_ENDING_TOKENS = 32  # enough to show whether a prompt ends with a reasoning tag
+_NOT_WITH_BEAMS = ("logit_bias", "allowed_token_ids", "bad_words", "logprob_token_ids", "thinking_token_budget")
 
 
 class Intake:
-    """Making prompts is safe in any thread, and long ones should be made away from the event loop."""
+    """Safe in any thread. Large requests should be given to it away from the event loop."""
 
-    def __init__(
-        self, files: ModelFiles, tokenizer: Tokenizer, template: ChatTemplate | None, max_model_len: int, seed: int
-    ) -> None:
-        self.tokenizer, self.max_model_len = tokenizer, max_model_len
+    def __init__(self, settings: EngineSettings, files: ModelFiles, prompter: Prompter) -> None:
+        self.prompter, self.tokenizer = prompter, prompter.tokenizer
         self.sampling_defaults = files.defaults.sampling
-        self._template, self._vocab_size = template, files.config.vocab_size
-        self._eos_ids = frozenset(
-            each for each in (*files.defaults.eos_token_ids, tokenizer.eos_token_id) if each is not None
-        )
-        self._seeds = random.Random(seed)
+        self._expectations = Expectations(settings)
+        self._max_logprobs = settings.max_logprobs
+        self._eos_ids = eos_ids(files, self.tokenizer)
+        self._seeds = random.Random(settings.seed)
+        self._cache_epoch = 0
 
-    def prompts(self, sources: Sequence[str | Sequence[int]], *, add_special_tokens: bool = True) -> list[Prompt]:
-        prompts = []
-        for index, source in enumerate(sources):
+    def forget_prefixes(self) -> None:
+        """Later requests share nothing with earlier ones. The old blocks are reused as the pool needs them."""
+        self._cache_epoch += 1
+
+    def jobs(self, request: Request) -> list[Job]:
+        shared, params = self._decoding(request), request.params
+        grammars: dict[str | None, GrammarSource] = {}  # a request's prompts differ at most in their reasoning
+        jobs = []
+        for prompt, expected in self._prompts(request):
+            if expected.enforced and expected.reasoning not in grammars:
+                grammars[expected.reasoning] = self._grammar(request, expected)
+            # Nothing may follow the end of a grammar.
+            ends = frozenset() if params.ignore_eos and not expected.enforced else self._eos_ids
+            decoding = msgspec.structs.replace(
+                shared,
+                max_tokens=self._max_tokens(request, len(prompt.token_ids)),
+                seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+                stop_token_ids=shared.stop_token_ids | ends,
+            )
+            grammar = grammars.get(expected.reasoning)
+            jobs.append(Job(prompt, decoding, expected, fingerprint(prompt.token_ids, decoding, grammar), grammar))
+        return jobs
+
+    def _prompts(self, request: Request) -> Iterator[tuple[Prompt, Expectation]]:
+        source, params, prompter = request.source, request.params, self.prompter
+        truncation = None
+        if (kept := params.truncate_prompt_tokens) is not None:
+            wanted = params.max_tokens if params.max_tokens is not None else 1
+            fitting = max(prompter.max_model_len - wanted, 1)
+            truncation = Truncation(fitting if kept == -1 else kept, request.truncation_side)
+        if isinstance(source, Chat):
+            template = prompter.template_for(source)
+            text = template.render(source)
+            expected = self._expectations.of_chat(source, template, text, params)
+            yield prompter.prompt(text, bool(request.add_special_tokens), truncation, "messages"), expected
+            return
+        for index, each in enumerate(source):
             try:
-                prompts.append(self._prompt(source, add_special_tokens, "prompt"))
+                prompt = prompter.prompt(each, request.add_special_tokens is not False, truncation, "prompt")
             except InvalidRequestError as error:
-                which = f" That is prompt {index}, counting from 0." if len(sources) > 1 else ""
-                raise InvalidRequestError(f"{error}{which}", error.param) from None
-        return prompts
+                raise error.about_prompt(index, len(source)) from None
+            if params.structured_outputs is None and params.thinking_token_budget is None:
+                yield prompt, Expectation()
+            else:
+                ending = self.tokenizer.decode(prompt.token_ids[-_ENDING_TOKENS:])
+                yield prompt, self._expectations.of_prompt(ending, prompter.template, params)
 
-    def chat_prompt(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,
-        add_special_tokens: bool = False,
-        variables: Mapping[str, Any] | None = None,
-    ) -> Prompt:
-        if self._template is None:
-            raise InvalidRequestError(
-                "This model has no chat template, so it can't take messages. Send a plain prompt, or start relight "
-                "with --chat-template.",
-                "messages",
-            )
-        text = self._template.render(messages, add_generation_prompt=add_generation_prompt, variables=variables or {})
-        return self._prompt(text, add_special_tokens, "messages")
-
-    def decoding(self, prompt: Prompt, params: SamplingParams) -> Decoding:
-        length = len(prompt.token_ids)
-        room = self.max_model_len - length
-        max_tokens = params.max_tokens
-        if max_tokens is None:
-            max_tokens = min(room, self.sampling_defaults.get("max_tokens", room))
-            if room == 0:
-                raise self._too_long(f"the prompt has {length} tokens, which leaves none for the output", "prompt")
-        if max_tokens > room:
-            raise self._too_long(
-                f"the prompt has {length} tokens and max_tokens asks for {max_tokens} more", "max_tokens"
-            )
-        stop_ids = frozenset(params.stop_token_ids or ())
-        self._check_ids(sorted(stop_ids), "stop_token_ids")
+    def _decoding(self, request: Request) -> Decoding:
+        """What all of the request's prompts have in common."""
+        params = request.params
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
+            self.prompter.check_ids(getattr(params, name) or (), name)
+        if request.beam_length_penalty is not None:
+            check_length_penalty(request.beam_length_penalty)
+            _check_beam_search(params)
+        salt = f"{self._cache_epoch} {request.cache_salt}"
         return Decoding(
-            max_tokens=max_tokens,
-            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            max_tokens=0,
             temperature=params.temperature,
-            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            top_k=params.top_k if 0 < params.top_k < self.prompter.vocab_size else 0,
             top_p=params.top_p,
             min_p=params.min_p,
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_ids,
-            logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs,
+            stop_token_ids=frozenset(params.stop_token_ids or ()),
+            logprobs=self.alternatives("logprobs", params.logprobs),
+            prompt_logprobs=self.alternatives("prompt_logprobs", params.prompt_logprobs),
+            logprob_token_ids=params.logprob_token_ids or [],
+            min_tokens=params.min_tokens,
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=params.allowed_token_ids or [],
+            bad_words=self._spellings(params.bad_words or []),
+            priority=checks.integer("priority", request.priority, -checks.INT64),
+            cache_salt=hashlib.sha256(salt.encode()).hexdigest(),  # it is a secret, and may reach a crash report
         )
 
-    def _prompt(self, source: str | Sequence[int], add_special_tokens: bool, param: str) -> Prompt:
-        token_ids = self._encode(source, add_special_tokens, param) if isinstance(source, str) else source
-        if len(token_ids) == 0:
-            raise InvalidRequestError(f"{param} must not be empty.", param)
-        if len(token_ids) > self.max_model_len:
-            raise self._too_long(f"the prompt has {len(token_ids)} tokens", param)
-        self._check_ids(token_ids, param)
-        return Prompt([int(token_id) for token_id in token_ids], source if isinstance(source, str) else None)
+    def alternatives(self, param: str, wanted: int | None) -> int | None:
+        """How many of the most likely tokens to report. -1 asks for all."""
+        if wanted is None:
+            return None
+        if self._max_logprobs != -1 and not 0 <= wanted <= self._max_logprobs:
+            raise InvalidRequestError(
+                f"{param} must be from 0 to {self._max_logprobs}, the limit that --max-logprobs sets.", param
+            )
+        return wanted if 0 <= wanted < self.prompter.vocab_size else self.prompter.vocab_size
 
-    def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        if len(text) > _UNREMARKABLE_CHARACTERS and len(text) > self.max_model_len * self.tokenizer.longest_token:
-            raise self._too_long(f"the prompt has {len(text)} characters, more than that many tokens can hold", param)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"{param} has a lone surrogate at character {error.start}.", param) from None
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    def _spellings(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space."""
+        forms = {form for word in words for form in (word.lstrip() or word, " " + word.lstrip())}
+        spellings = [self.tokenizer.encode(form, add_special_tokens=False) for form in sorted(forms)]
+        self.prompter.check_ids((token_id for each in spellings for token_id in each), "bad_words")
+        return [each for each in spellings if each]
 
-    def _check_ids(self, token_ids: Sequence[int], param: str) -> None:
-        for token_id in token_ids:
-            if not (type(token_id) is int or isinstance(token_id, Integral)) or not 0 <= token_id < self._vocab_size:
-                raise InvalidRequestError(
-                    f"{param} has the token id {brief(token_id)}, but ids run from 0 to {self._vocab_size - 1}.", param
+    def _max_tokens(self, request: Request, length: int) -> int:
+        params, room = request.params, self.prompter.max_model_len - length
+        max_tokens = params.max_tokens
+        if max_tokens is None or request.clamp_max_tokens:
+            if room == 0:
+                raise self.prompter.too_long(
+                    f"the prompt has {length} tokens, which leaves none for the output", "prompt"
                 )
+            default = max(self.sampling_defaults.get("max_tokens", room), params.min_tokens)
+            max_tokens = min(room, default if max_tokens is None else max_tokens)
+        for name, wanted in (("max_tokens", max_tokens), ("min_tokens", params.min_tokens)):
+            if wanted > room:
+                raise self.prompter.too_long(f"the prompt has {length} tokens and {name} asks for {wanted} more", name)
+        return max_tokens
 
-    def _too_long(self, problem: str, param: str) -> InvalidRequestError:
-        # Clients recognize an overflow by these first words.
-        return InvalidRequestError(
-            f"This model's maximum context length is {self.max_model_len} tokens, but {problem}.", param
-        )
+    def _grammar(self, request: Request, expected: Expectation) -> GrammarSource:
+        param = grammar_param(request, expected)
+        if request.beam_length_penalty is not None:
+            raise InvalidRequestError(f"Beam search can't enforce {param}.", "use_beam_search")
+        if not self._eos_ids:
+            raise InvalidRequestError(f"{param} can't be enforced, because the model names no EOS token.", param)
+        form = request.params.structured_outputs
+        return build_grammar(expected, form, request.format_param, self.tokenizer.special_id)
+
+
+def grammar_param(request: Request, expected: Expectation) -> str:
+    """The field to blame for a bad grammar."""
+    calling = expected.calling
+    return "tools" if calling and (calling.required or not expected.formed) else request.format_param
+
+
+def _check_beam_search(params: SamplingParams) -> None:
+    for name in _NOT_WITH_BEAMS:
+        if getattr(params, name) not in (None, [], {}):
+            raise InvalidRequestError(f"Beam search can't be combined with {name}.", "use_beam_search")
+    if params.max_tokens == 0:
+        raise InvalidRequestError("Beam search needs max_tokens to be at least 1.", "max_tokens")
+    if (params.best_of or params.n) > MAX_BEAMS:
+        raise InvalidRequestError(f"Beam search takes at most {MAX_BEAMS} beams.", "best_of" if params.best_of else "n")

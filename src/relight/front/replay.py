@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import time
+from itertools import chain
 
 import msgspec
 
@@ -13,7 +14,9 @@ from relight.front.hub import locate_model
 from relight.front.launcher import Launcher
 from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Watchdog, step_sizer
+from relight.front.vocabulary import build_vocabulary
 from relight.messages import Admit, Loading, Precedent, Ready, Rerun, StepDone, StepStarted, ToFront
+from relight.text.tokenizer import Tokenizer
 
 
 async def replay(report: CrashReport) -> Death | None:
@@ -24,6 +27,8 @@ async def replay(report: CrashReport) -> Death | None:
         raise RelightError("The report has no tokens. Serve with --crash-report-tokens to get reports that can be run.")
     files = locate_model(report.settings.model, report.settings.revision)
     request = _rerun(report, files.config)
+    constrained = any(admission.decoding.grammar for admission, _, _ in request.chunks)
+    vocabulary = build_vocabulary(files, Tokenizer(files.folder)) if constrained else None
     launcher = Launcher(report.settings, files)
     launcher.precedent = Precedent(report.capacity, weight_dtypes=[])  # with no weights kept, only the capacity is used
     watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
@@ -37,6 +42,8 @@ async def replay(report: CrashReport) -> Death | None:
             case Loading():
                 watchdog.expect_start()
             case Ready():
+                if vocabulary:
+                    launcher.send(vocabulary)
                 launcher.send(request)
             case StepStarted():
                 running[:] = message.chunks
@@ -73,9 +80,10 @@ def _rerun(report: CrashReport, model: ModelConfig) -> Rerun:
             decoding = decoding_of(item.tokens)
         except msgspec.ValidationError as error:
             raise RelightError(f"The report's sampling settings for {item.request_id} are damaged: {error}.") from None
-        if not (
-            0 <= item.start < item.end <= len(token_ids) and 0 <= min(token_ids) <= max(token_ids) < model.vocab_size
-        ):
+        named = chain(
+            token_ids, decoding.stop_token_ids, decoding.logit_bias, decoding.logprob_token_ids, *decoding.bad_words
+        )
+        if not (0 <= item.start < item.end <= len(token_ids) and all(0 <= each < model.vocab_size for each in named)):
             raise RelightError(f"The report's tokens for {item.request_id} don't fit its positions or this model.")
         admission = Admit(
             index, item.tokens.prompt_ids, decoding, item.tokens.output_ids, item.tokens.prompt_scores_done

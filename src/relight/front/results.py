@@ -1,9 +1,11 @@
 """What `LLM` returns, with vLLM's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
-from relight.config.sampling import SamplingParams
-from relight.front.generation import Delta, Prompt
+from relight.errors import EngineError
+from relight.front.deltas import Delta
+from relight.front.request import Prompt, Request
 from relight.messages import Score
 from relight.text.tokenizer import Tokenizer
 
@@ -38,12 +40,29 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    metrics: None = None
+    lora_request: None = None
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's too, as in the text
+    text: str
+    cum_logprob: float
+    logprobs: list[dict[int, Logprob]]
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
 
 
 def logprobs_by_id(tokenizer: Tokenizer, token_id: int, score: Score, top: int | None = None) -> dict[int, Logprob]:
     """The token itself first, and then the most likely ones."""
     table = {token_id: Logprob(score.logprob, score.rank, tokenizer.token_text(token_id))}
-    for rank, (other, logprob) in enumerate(zip(score.top_ids[:top], score.top_logprobs, strict=False), 1):
+    for other, logprob, rank in zip(score.top_ids[:top], score.top_logprobs, score.top_ranks or count(1), strict=False):
         table[other] = Logprob(logprob, rank, tokenizer.token_text(other))
     return table
 
@@ -54,30 +73,78 @@ def prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt, top: int | None = None
     return [None, *(logprobs_by_id(tokenizer, token_id, score, top) for token_id, score in scored)]
 
 
-def request_output(
-    tokenizer: Tokenizer,
-    request_id: str,
-    prompt: Prompt,
-    params: SamplingParams,
-    choices: list[Delta],
-    failure: str | None,
-) -> RequestOutput:
-    """After a failure, an unfinished choice keeps what it had, with the finish reason "error" and the cause."""
-    outputs = []
-    for choice in choices:
-        total, tables = None, None
-        if params.logprobs is not None:
-            total = sum((score.logprob for score in choice.scores), 0.0)
-            tables = [logprobs_by_id(tokenizer, *pair) for pair in zip(choice.token_ids, choice.scores, strict=True)]
-        ending = (choice.finish_reason, choice.stop_reason) if choice.finish_reason else ("error", failure)
-        outputs.append(CompletionOutput(choice.index, choice.text, choice.token_ids, total, tables, *ending))
-    scored = params.prompt_logprobs is not None and len(prompt.scores) == len(prompt.token_ids) - 1
-    return RequestOutput(
-        request_id=request_id,
-        prompt=prompt.text,
-        prompt_token_ids=prompt.token_ids,
-        prompt_logprobs=prompt_logprobs(tokenizer, prompt) if scored else None,
-        outputs=outputs,
-        finished=True,
-        num_cached_tokens=prompt.cached_tokens,
-    )
+class ResultBuilder:
+    """Adds up the deltas of a request with one prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request, prompt: Prompt) -> None:
+        self._tokenizer, self._request, self._prompt = tokenizer, request, prompt
+        total = None if request.params.logprobs is None else 0.0
+        self._outputs = [
+            CompletionOutput(index, "", [], total, None if total is None else [], None, None)
+            for index in range(request.params.n)
+        ]
+        self._changed: set[int] = set()
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._prompt_reported = False
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finished() for output in self._outputs)
+
+    def add(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            output = self._outputs[delta.index]
+            output.text += delta.text if self._request.params.detokenize else ""
+            output.token_ids += delta.token_ids
+            output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason
+            if output.logprobs is not None and output.cumulative_logprob is not None:
+                for token_id, score in zip(delta.token_ids, delta.scores, strict=True):
+                    output.logprobs.append(logprobs_by_id(self._tokenizer, token_id, score))
+                    output.cumulative_logprob += score.logprob
+            self._changed.add(delta.index)
+
+    def end(self, reason: str, cause: str | None = None) -> None:
+        """An unfinished choice keeps what it had."""
+        for output in self._outputs:
+            if not output.finished():
+                output.finish_reason, output.stop_reason = reason, cause
+                self._changed.add(output.index)
+
+    def result(self, *, only_news: bool = False) -> RequestOutput:
+        """With `only_news`, what it returns is left out of later results."""
+        prompt = self._prompt
+        scored = self._request.params.prompt_logprobs is not None and len(prompt.scores) == len(prompt.token_ids) - 1
+        if scored and not self._prompt_reported:
+            self._prompt_logprobs, self._prompt_reported = prompt_logprobs(self._tokenizer, prompt), True
+        outputs = [
+            replace(each, token_ids=each.token_ids[:], logprobs=None if each.logprobs is None else each.logprobs[:])
+            for each in self._outputs
+            if each.index in self._changed or not only_news
+        ]
+        result = RequestOutput(
+            request_id=self._request.id,
+            prompt=prompt.text,
+            prompt_token_ids=prompt.token_ids,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=outputs,
+            finished=self.finished,
+            num_cached_tokens=prompt.cached_tokens,
+        )
+        if only_news:
+            self._changed, self._prompt_logprobs = set(), None
+            for each in self._outputs:
+                each.text, each.token_ids, each.logprobs = "", [], None if each.logprobs is None else []
+        return result
+
+
+def beam_search_output(tokenizer: Tokenizer, result: RequestOutput) -> BeamSearchOutput:
+    sequences = []
+    for beam in result.outputs:
+        if beam.finish_reason == "error":
+            raise EngineError(str(beam.stop_reason))
+        text = (result.prompt or tokenizer.decode(result.prompt_token_ids)) + beam.text
+        tokens, total = result.prompt_token_ids + beam.token_ids, beam.cumulative_logprob or 0.0
+        sequences.append(
+            BeamSearchSequence(tokens, text, total, beam.logprobs or [], beam.finish_reason, beam.stop_reason)
+        )
+    return BeamSearchOutput(sequences)

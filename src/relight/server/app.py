@@ -1,39 +1,43 @@
-"""The web application: every dialect's routes, and those about the server itself."""
+"""The web application: every dialect's routes and the server's own, behind the guards."""
+
+from functools import cache
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from relight.errors import RelightError, UnavailableError
-from relight.server.admission import Admission
-from relight.server.openai.errors import error_response
-from relight.server.openai.routes import OpenAiApi
-from relight.server.responses import json_response
-from relight.version import __version__
+from relight.config.settings import AccessSettings
+from relight.errors import RelightError
+from relight.server import operations, tokens
+from relight.server.anthropic import routes as anthropic
+from relight.server.errors import error_response
+from relight.server.guards import guarded
+from relight.server.openai import routes as openai
+from relight.server.openapi import describe
+from relight.server.responses import routes as responses
+from relight.server.sending import json_response
+from relight.server.service import Service
 
 
-def build_app(admission: Admission, model: str, served_names: list[str]) -> Starlette:
-    supervisor = admission.front.supervisor
+def build_app(service: Service, access: AccessSettings, *, on_loopback: bool) -> ASGIApp:
+    endpoints = [
+        each for group in (openai, responses, anthropic, tokens, operations) for each in group.endpoints(service)
+    ]
+    document = cache(lambda: describe(endpoints, keyed=bool(access.api_key)))
 
-    async def health(request: Request) -> Response:
-        """Liveness. It holds during a recovery, so that an orchestrator doesn't kill what is about to go on."""
-        return error_response(supervisor.failure) if supervisor.failure else Response()
-
-    async def ready(request: Request) -> Response:
-        reason = admission.refusal() or (None if supervisor.ready else "The engine is recovering.")
-        return error_response(UnavailableError(str(reason))) if reason else Response()
-
-    async def version(request: Request) -> Response:
-        return json_response({"version": __version__})
+    async def openapi(request: Request) -> Response:
+        return json_response(document())
 
     async def on_error(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
-    own = [Route("/health", health), Route("/ready", ready), Route("/version", version)]
-    return Starlette(
-        routes=[*OpenAiApi(admission, model, served_names).routes, *own],
+    routes = [Route(each.path, each.handle, methods=[each.method]) for each in endpoints]
+    app = Starlette(
+        routes=[*routes, Route("/openapi.json", openapi)],
         # Only the last kind is also logged, with its traceback.
         exception_handlers=dict.fromkeys((RelightError, HTTPException, ClientDisconnect, Exception), on_error),
     )
+    return guarded(app, access, on_loopback=on_loopback)

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+from array import array
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,8 +14,39 @@ from starlette.requests import Request
 from relight.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 128
+# Decoding holds the GIL, and these keep that short.
+MAX_VALUES, MAX_CONTAINERS = 2_000_000, 200_000
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 Body = TypeVar("Body", bound=msgspec.Struct)
+
+
+class _Gauge:
+    """Measures JSON as it arrives, so that a body beyond the limits is refused without being decoded."""
+
+    def __init__(self) -> None:
+        self._depth = self._values = self._containers = 0
+        self._in_string = self._escaped = False
+
+    def check(self, piece: bytes) -> None:
+        piece = (b"\\" + piece if self._escaped else piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escaped = piece.endswith(b"\\")
+        stretches = piece.split(b'"')
+        syntax = b"".join(stretches[self._in_string :: 2])
+        self._in_string ^= len(stretches) % 2 == 0
+        steps = array("b", syntax.translate(_STEPS, _NOT_BRACKETS))
+        depths = list(accumulate(steps, initial=self._depth))
+        self._depth = depths[-1]
+        self._values += syntax.count(b",")
+        self._containers += steps.count(1)
+        if max(depths) > MAX_DEPTH:
+            raise InvalidRequestError(f"The body's JSON is nested deeper than the limit of {MAX_DEPTH}.")
+        if self._values > MAX_VALUES or self._containers > MAX_CONTAINERS:
+            raise InvalidRequestError(
+                f"The body's JSON is beyond the limit of {MAX_VALUES:,} values or {MAX_CONTAINERS:,} lists and objects."
+            )
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -23,11 +56,12 @@ async def read_json(request: Request) -> dict[str, Any]:
     too_large = HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    body = bytearray()
+    body, gauge = bytearray(), _Gauge()
     async for piece in request.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
             raise too_large
+        gauge.check(piece)
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
@@ -51,4 +85,11 @@ def parse(fields: dict[str, Any], kind: type[Body]) -> Body:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-        raise InvalidRequestError(f"{error}.".replace("`$.", "`"), field[1] if field else None) from None
+        raise InvalidRequestError(
+            f"{_shortened(str(error))}.".replace("`$.", "`"), field[1] if field else None
+        ) from None
+
+
+def _shortened(message: str) -> str:
+    """It may quote a value of any length, and it ends with the field."""
+    return message if len(message) <= 250 else f"{message[:120]}...{message[-120:]}"

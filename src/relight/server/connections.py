@@ -17,6 +17,8 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from relight.server.listener import Listener
+
 _RESERVED_DESCRIPTORS = 32  # for an engine's sockets and segments, a crash report and late imports
 _WANTED_DESCRIPTORS = 65536
 _POLL_SECONDS = 0.02
@@ -24,12 +26,13 @@ _FIRST_REQUEST_SECONDS = 10
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, listener: Listener) -> None:
         self._config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
         self._config.load()
         self._state = ServerState()
         self._listener = listener
-        listener.setblocking(False)
+        listener.socket.setblocking(False)
+        self._handshakes: set[asyncio.Task[None]] = set()
         self._most_connections = max(_descriptor_limit() - psutil.Process().num_fds() - _RESERVED_DESCRIPTORS, 1)
         self._tasks = [asyncio.create_task(self._keep_date()), asyncio.create_task(self._accept())]
 
@@ -38,14 +41,14 @@ class HttpServer:
 
     async def stop_accepting_and_flush(self) -> None:
         """Returns once the clients have taken all that was written to them."""
-        for task in self._tasks:
+        for task in (*self._tasks, *self._handshakes):
             task.cancel()
         for connection in list(self._state.connections):
             connection.shutdown()
         await _until(lambda: not self._state.connections)
 
     async def close(self) -> None:
-        for task in self._tasks:
+        for task in (*self._tasks, *self._handshakes):
             task.cancel()
         for connection in list(self._state.connections):
             connection.transport.abort()
@@ -55,13 +58,23 @@ class HttpServer:
         """Beyond the limit, connections wait in the listener's backlog."""
         loop = asyncio.get_running_loop()
         while True:
-            await _until(lambda: len(self._state.connections) < self._most_connections)
+            await _until(lambda: len(self._state.connections) + len(self._handshakes) < self._most_connections)
             try:
-                connection, _ = await loop.sock_accept(self._listener)
-                _, protocol = await loop.connect_accepted_socket(self._new_protocol, connection)
-                loop.call_later(_FIRST_REQUEST_SECONDS, _close_if_silent, weakref.ref(protocol))
+                connection, _ = await loop.sock_accept(self._listener.socket)
             except OSError:  # the client has already left, or the whole system is short of descriptors
                 await asyncio.sleep(_POLL_SECONDS)
+            else:
+                self._handshakes.add(task := asyncio.create_task(self._connect(connection)))
+                task.add_done_callback(self._handshakes.discard)
+
+    async def _connect(self, connection: socket.socket) -> None:
+        """In a task of its own, because a TLS handshake takes as long as the client likes."""
+        loop, tls = asyncio.get_running_loop(), self._listener.tls
+        with contextlib.suppress(OSError):
+            _, protocol = await loop.connect_accepted_socket(
+                self._new_protocol, connection, ssl=tls, ssl_handshake_timeout=_FIRST_REQUEST_SECONDS if tls else None
+            )
+            loop.call_later(_FIRST_REQUEST_SECONDS, _close_if_silent, weakref.ref(protocol))
 
     def _new_protocol(self) -> HttpToolsProtocol:
         return HttpToolsProtocol(self._config, self._state, {})

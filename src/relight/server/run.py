@@ -5,14 +5,12 @@ import gc
 import logging
 import os
 import signal
-import socket
 from collections.abc import Awaitable
 
-from relight.config.settings import EngineSettings, ServerSettings
+from relight.config.settings import AccessSettings, EngineSettings, ServerSettings
 from relight.front.core import Front
 from relight.front.hub import ModelFiles
-from relight.server.admission import Admission
-from relight.server.listener import url_of
+from relight.server.listener import Listener
 from relight.units import format_bytes
 
 log = logging.getLogger("relight")
@@ -31,7 +29,9 @@ class _StopRequests:
         loop.add_signal_handler(signal.SIGINT, lambda: (self.at_once if self.gently.is_set() else self.gently).set())
 
 
-async def serve(engine: EngineSettings, settings: ServerSettings, files: ModelFiles, listener: socket.socket) -> int:
+async def serve(
+    engine: EngineSettings, settings: ServerSettings, access: AccessSettings, files: ModelFiles, listener: Listener
+) -> int:
     """Returns the exit status, or raises what ended the server."""
     stop = _StopRequests()
     front = Front(engine, files)
@@ -41,14 +41,17 @@ async def serve(engine: EngineSettings, settings: ServerSettings, files: ModelFi
             return 0
         from relight.server.app import build_app
         from relight.server.connections import HttpServer
+        from relight.server.service import Service
 
-        admission = Admission(front, settings.max_waiting_seqs)
-        http = HttpServer(build_app(admission, engine.model, settings.served_model_name or [engine.model]), listener)
+        service = Service(front, engine.model, settings, access)
+        http = HttpServer(build_app(service, access, on_loopback=listener.on_loopback), listener)
         gc.freeze()
-        _log_summary(front, engine, url_of(listener))
+        _log_summary(front, engine, listener.url)
+        if not listener.on_loopback and not access.api_key and not access.ssl_cert_reqs:
+            log.warning("Anyone who can reach this address can use the server. --api-key would limit that.")
         await _first_of(stop.gently.wait(), asyncio.shield(front.given_up))
 
-        admission.draining = True
+        service.draining = True
         loop = asyncio.get_running_loop()
         deadline = loop.time()
         if not front.given_up.done():

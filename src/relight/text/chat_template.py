@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +14,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from relight.config.files import read_text
 from relight.errors import InvalidRequestError, StartupError
+from relight.text.conversation import Conversation, renditions
 from relight.text.tokenizer import Tokenizer
+
+_END_OF_MESSAGE = "RELIGHT_END_OF_MESSAGE "
+_ERROR_CHARACTERS = 1000
 
 
 class _GenerationTag(Extension):
@@ -37,72 +41,90 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], origin: str) -> None:
+    """Raises jinja2.TemplateSyntaxError if a source is broken."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        """Some models have a second template for conversations with tools."""
+        self.source, self.tool_source = source, tool_source or source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        try:
-            self._template = environment.from_string(source, globals={**special_tokens, **helpers})
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"The chat template in {origin} is broken at line {error.lineno}: {error.message}"
-            ) from None
+        self._compiled = {
+            text: environment.from_string(text, globals={**special_tokens, **helpers})
+            for text in {self.source, self.tool_source}
+        }
 
-    def render(
-        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool, variables: Mapping[str, Any]
-    ) -> str:
-        if not messages:
-            raise InvalidRequestError("messages must not be empty.", "messages")
-        given = {"messages": [_plain_message(message, index) for index, message in enumerate(messages)]}
-        try:
-            return self._template.render(
-                {"tools": None, "documents": None, **variables, **given, "add_generation_prompt": add_generation_prompt}
+    def render(self, chat: Conversation) -> str:
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
             )
-        except (
-            Exception
-        ) as error:  # a template is a program, and may fail in any way on messages that it doesn't expect
-            raise InvalidRequestError(f"The chat template can't render these messages: {error}", "messages") from None
+        source = self.tool_source if chat.tools else self.source
+        given = {"tools": chat.tools, "documents": chat.documents}
+        variables = {**given, **chat.variables} | {name: value for name, value in given.items() if value}
+        variables["add_generation_prompt"] = chat.add_generation_prompt
+        errors = []
+        for messages in renditions(chat.messages, source):
+            if chat.continue_final_message:
+                messages[-1] = messages[-1] | {"content": (messages[-1]["content"] or "") + _END_OF_MESSAGE}
+            try:
+                text = self._compiled[source].render(variables | {"messages": messages})
+            except Exception as error:  # a template is a program, and may fail in any way on what it doesn't expect
+                errors.append(str(error))
+            else:
+                return _left_open(text) if chat.continue_final_message else text
+        reason = errors[0][:_ERROR_CHARACTERS].encode(errors="replace").decode()
+        raise InvalidRequestError(f"The chat template can't render these messages: {reason}", "messages")
 
 
-def _plain_message(message: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Templates expect the content as one string."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise InvalidRequestError(f"messages[{index}] must be an object with a role.", "messages")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(_part_text(part, index) for part in content)
-    elif content is not None and not isinstance(content, str):
-        raise InvalidRequestError(f"messages[{index}].content must be a string or a list of text parts.", "messages")
-    return {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
-
-
-def _part_text(part: object, index: int) -> str:
-    if isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(text := part.get("text"), str):
-        return text
-    kind = str(part.get("type") if isinstance(part, Mapping) else type(part).__name__)
-    raise InvalidRequestError(
-        f"messages[{index}].content has a part of type {kind[:40]!r} with no text. relight takes only text.", "messages"
-    )
+def _left_open(text: str) -> str:
+    """Cuts off all that follows the final message."""
+    if (end := text.rfind(_END_OF_MESSAGE.strip())) < 0:
+        raise InvalidRequestError(
+            "The chat template leaves out the final message, so it can't be continued.", "continue_final_message"
+        )
+    # If the mark has lost its space, the template trims messages.
+    return text[:end] if text.startswith(_END_OF_MESSAGE, end) else text[:end].rstrip()
 
 
 def load_chat_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:
     """`override` is a file's name or a template's text. A base model has no template."""
+    origin, source, tool_source = _find_sources(folder, tokenizer, override)
+    try:
+        return ChatTemplate(source, tokenizer.special_tokens, tool_source) if source else None
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"The chat template in {origin} is broken at line {error.lineno}: {error.message}") from None
+
+
+def requested_template(source: str, tokenizer: Tokenizer) -> ChatTemplate:
+    """A request's own. It is always text, and never a file's name."""
+    if "{{" not in source and "{%" not in source:
+        raise InvalidRequestError("chat_template must be the text of a Jinja template.", "chat_template")
+    try:
+        return ChatTemplate(source, tokenizer.special_tokens)
+    except Exception as error:  # compiling also recurses, and folds constants
+        raise InvalidRequestError(f"chat_template is broken: {error!s:.500}", "chat_template") from None
+
+
+def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> tuple[str, str | None, str | None]:
+    """Where they are from, the template, and the one for tools."""
     if override is not None and not os.path.exists(override):  # noqa: PTH110 (Path raises on an overlong name)
         if "{{" not in override and "{%" not in override:
             raise StartupError(f"--chat-template {override!r} is neither a file nor a Jinja template.")
-        return ChatTemplate(override, tokenizer.special_tokens, "--chat-template")
+        return "--chat-template", override, None
     path = Path(override) if override else folder / "chat_template.jinja"
     if path.exists():
         if not (text := read_text(path)).strip():
             raise StartupError(f"The chat template {path} is empty.")
-        return ChatTemplate(text, tokenizer.special_tokens, str(path))
-    source = tokenizer.config.get("chat_template")
-    if isinstance(source, list):  # several templates, by name
-        source = {str(each.get("name")): each.get("template") for each in source if isinstance(each, dict)}.get(
-            "default"
-        )
-    if not isinstance(source, str):
-        return None
-    return ChatTemplate(source, tokenizer.special_tokens, str(folder / "tokenizer_config.json"))
+        for_tools = folder / "additional_chat_templates/tool_use.jinja"
+        return str(path), text, read_text(for_tools) if not override and for_tools.exists() else None
+    given = tokenizer.config.get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = {
+        str(each.get("name")): each["template"]
+        for each in listed
+        if isinstance(each, dict) and isinstance(each.get("template"), str)
+    }
+    return str(folder / "tokenizer_config.json"), named.get("default"), named.get("tool_use")

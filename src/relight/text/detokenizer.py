@@ -7,11 +7,20 @@ from relight.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, skip_special_tokens: bool, tags: Sequence[str] = ()
+    ) -> None:
+        """`tags` are special tokens that a parser must see."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if kept := {tokenizer.special_id(tag) for tag in tags} - {None}:
+            self._skipped -= kept
         self._bytes = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._previous = next((each for each in reversed(prompt_ids) if each not in self._skipped), None)
+
+    @property
+    def inside_character(self) -> bool:
+        return bool(self._bytes.getstate()[0])
 
     def add(self, token_id: int) -> str:
         if token_id in self._skipped:

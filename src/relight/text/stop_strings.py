@@ -11,18 +11,18 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def add(self, piece: str) -> str:
+    def add(self, piece: str, *, may_stop: bool = True) -> str:
         """Returns the text that is now safe to send. Once `matched` is set, the text has ended."""
         if not self._stops:
             return piece
         text = self._held + piece
-        # The stop string that is complete first wins, and among those the longest.
-        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+        # Of the stop strings that end in this piece, the one that is complete first wins, and among those the longest.
+        starts = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), stop) for stop in self._stops]
+        if may_stop and (found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]):
             end, start, self.matched = min(found)
             self._held = ""
             return text[: end if self._keep_stop else start]
-        safe = min(_partial_start(text, stop) for stop in self._stops)
+        safe = min(partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -31,7 +31,7 @@ class StopStrings:
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
     """Where the longest ending of the text that also begins the stop string starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -46,10 +46,18 @@ class Tokenizer:
         decoder = self._inner.decoder
         self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
 
-    @property
-    def eos_token_id(self) -> int | None:
-        eos = self.special_tokens.get("eos_token")
-        return self._inner.token_to_id(eos) if eos else None
+    def named_id(self, name: str) -> int | None:
+        """The id of the eos_token, the bos_token and so on."""
+        text = self.special_tokens.get(name)
+        return self._inner.token_to_id(text) if text else None
+
+    def special_id(self, text: str) -> int | None:
+        token_id: int | None = self._inner.token_to_id(text)
+        return token_id if token_id in self.special_ids else None
+
+    def vocabulary(self, *, with_added_tokens: bool = True) -> dict[str, int]:
+        pieces: dict[str, int] = self._inner.get_vocab(with_added_tokens)
+        return pieces
 
     @cached_property
     def longest_token(self) -> int:
@@ -61,13 +69,13 @@ class Tokenizer:
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        text: str = self._inner.decode(token_ids, skip_special_tokens=False)
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        text: str = self._inner.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
         return text
 
     def raw_bytes(self, token_id: int) -> bytes | None:
         """The bytes of a byte-level or byte-fallback token, which may be part of a character."""
-        piece = self._piece(token_id)
+        piece = self.piece(token_id)
         if self._byte_level:
             encoded = token_id not in self._added and all(char in _BYTE_OF for char in piece)
             return bytes(_BYTE_OF[char] for char in piece) if encoded else piece.encode()
@@ -78,13 +86,14 @@ class Tokenizer:
         """What one token adds in the middle of a text."""
         if (raw := self.raw_bytes(token_id)) is not None:
             return raw
-        piece = self._piece(token_id)
+        piece = self.piece(token_id)
         return (piece if token_id in self._added else piece.replace("\u2581", " ")).encode()
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def _piece(self, token_id: int) -> str:
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it."""
         return self._inner.id_to_token(token_id) or ""  # a model's vocabulary may be padded beyond ours
 
 

@@ -78,6 +78,6 @@ if "relight.engine" in sys.orig_argv:
 
     _FOLDER = Path(os.environ["TEST_FAULTS"])
     _hook(startup, "build_engine", "start", lambda *_: [])
-    _hook(scheduler.Scheduler, "add", "admit", lambda _, request: [(request.prompt_ids[0], 0)])
+    _hook(scheduler.Scheduler, "add", "admit", lambda _, request, matcher: [(request.prompt_ids[0], 0)])
     _hook(runner.Runner, "forward", "forward", lambda _, plan: [(each.sequence.tokens[0], each.end) for each in plan])
     _hook(runner, "_sample_row", "sample", lambda sequence, _, position: [(sequence.tokens[0], position)])

@@ -1,5 +1,6 @@
 """The sampling rules of backends/sampling.py, spelled out with a full sort."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,14 @@ from relight.messages import Score
 def sample(logits: Tensor, how: SampleRow) -> int:
     if not logits.isfinite().all():
         return NOT_FINITE
-    logits = _penalized(logits.double(), how)
+    biases = torch.zeros_like(logits).index_add(
+        0, torch.tensor(how.biased_ids, dtype=torch.long), torch.tensor(how.biases)
+    )
+    logits = _penalized((logits + biases).double(), how)
+    logits[biases.isinf()] = -torch.inf
+    if len(how.allowed):
+        allowed = np.unpackbits(how.allowed, count=len(logits), bitorder="little")
+        logits[torch.from_numpy(allowed == 0)] = -torch.inf
     if how.temperature == 0:
         return int(logits.argmax())
     logits = (logits - logits.max()) / how.temperature

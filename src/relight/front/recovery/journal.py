@@ -44,6 +44,31 @@ class Entry:
         return True
 
 
+class Queue:
+    """Lower priorities come first, and equal ones in their order."""
+
+    def __init__(self) -> None:
+        self._lines: dict[int, OrderedDict[Entry, None]] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._lines.values()))
+
+    def first(self) -> Entry:
+        return next(iter(self._lines[min(self._lines)]))
+
+    def add(self, entry: Entry, *, ahead: bool = False) -> None:
+        line = self._lines.setdefault(entry.decoding.priority, OrderedDict())
+        line[entry] = None
+        if ahead:
+            line.move_to_end(entry, last=False)
+
+    def discard(self, entry: Entry) -> None:
+        if line := self._lines.get(entry.decoding.priority):
+            line.pop(entry, None)
+            if not line:
+                del self._lines[entry.decoding.priority]
+
+
 class Journal:
     """A live entry is in the engine, waiting for it, or paused.
 
@@ -53,7 +78,7 @@ class Journal:
     def __init__(self) -> None:
         self.live: dict[Entry, int | None] = {}  # with its sequence id while it is in the engine
         self.admitted: dict[int, Entry] = {}
-        self.waiting: OrderedDict[Entry, None] = OrderedDict()
+        self.waiting = Queue()
         self._ids = count()
 
     def open(self, entry: Entry) -> None:
@@ -62,10 +87,10 @@ class Journal:
 
     def queue(self, entry: Entry) -> None:
         if entry in self.live and self.live[entry] is None and not entry.paused:
-            self.waiting[entry] = None
+            self.waiting.add(entry)
 
     def admit(self, entry: Entry) -> Admit:
-        self.waiting.pop(entry, None)
+        self.waiting.discard(entry)
         sequence_id = self.live[entry] = next(self._ids)
         self.admitted[sequence_id] = entry
         return entry.admission(sequence_id)
@@ -78,15 +103,14 @@ class Journal:
                 sequence_ids.append(sequence_id)
                 del self.admitted[sequence_id]
                 self.live[entry] = None
-                self.waiting[entry] = None
-                self.waiting.move_to_end(entry, last=False)
+                self.waiting.add(entry, ahead=True)
             if entry.paused:
-                self.waiting.pop(entry, None)
+                self.waiting.discard(entry)
         return sequence_ids
 
     def close(self, entry: Entry) -> int | None:
         """Returns its sequence id if it was in the engine."""
-        self.waiting.pop(entry, None)
+        self.waiting.discard(entry)
         if (sequence_id := self.live.pop(entry, None)) is not None:
             del self.admitted[sequence_id]
         return sequence_id

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Protocol
 
-from relight.errors import EngineError, RelightError, StartupError, UnavailableError
+from relight.errors import ConstraintError, EngineError, RelightError, StartupError, UnavailableError
 from relight.front.recovery.incident import Death, Incident, Work
 from relight.front.recovery.journal import Entry, Journal
 from relight.front.recovery.quarantine import Quarantine
@@ -162,7 +162,7 @@ class Supervisor:
             case Refused() if entry := self.journal.admitted.get(message.sequence_id):
                 self._fail(entry, EngineError(message.error))
                 self._dispatch()
-            case Idle() if not self.journal.admitted:  # idling beside admitted work is a hang too
+            case Idle() if message.compiling or not self.journal.admitted:  # idling beside admitted work is a hang too
                 self._watchdog.expect_idle()
             case Loading():
                 self._watchdog.expect_start()
@@ -266,9 +266,9 @@ class Supervisor:
             if (owner := self.journal.admitted.get(output.sequence_id)) is None:
                 continue
             if output.error is not None:
-                if owner is not self._canary:
+                if owner is not self._canary and not output.dead_end:
                     self._host.warn(f"Request {owner.request_id} failed, and the others go on. {output.error}")
-                self._fail(owner, EngineError(output.error))
+                self._fail(owner, (ConstraintError if output.dead_end else EngineError)(output.error))
             elif owner.record(output):
                 if output.finish_reason:
                     self._suspects.forget(owner)
@@ -293,9 +293,15 @@ class Supervisor:
             return
         if self._investigated:
             self._close_investigation()
-        # Twice the seats keeps the engine fed, while a long queue costs nothing in a step or in a recovery.
-        while journal.waiting and len(journal.admitted) < (self._narrowed or 2 * self._seats):
-            self._send(journal.admit(next(iter(journal.waiting))))
+        while journal.waiting and self._has_room_for(entry := journal.waiting.first()):
+            self._send(journal.admit(entry))
+
+    def _has_room_for(self, entry: Entry) -> bool:
+        """Twice the seats keeps the engine fed, while a long queue costs nothing in a step or in a recovery."""
+        admitted, window = self.journal.admitted.values(), 2 * self._seats
+        if self._narrowed or len(admitted) < window:
+            return len(admitted) < (self._narrowed or window)
+        return sum(other.decoding.priority <= entry.decoding.priority for other in admitted) < window
 
     def _close_investigation(self) -> None:
         """Everybody passed apart. Once may be chance; twice points to their combination, or to the batch's shape."""

@@ -1,53 +1,117 @@
 """Replies to /v1/chat/completions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from relight.front.generation import Delta, Generation
-from relight.server.openai.reply import Json, Reply
+from msgspec import UNSET
+
+from relight.front.deltas import Delta
+from relight.front.generation import Generation
+from relight.messages import Score
+from relight.server.fields import Json
+from relight.server.openai import shapes
+from relight.server.openai.reply import OpenAiReply
 from relight.server.openai.requests import ChatRequest
+from relight.server.sending import encoded
+from relight.text.conversation import text_of
+from relight.text.parsers.parts import joined
+from relight.text.tokenizer import Tokenizer
 
 
-class ChatReply(Reply):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+class ChatReply(OpenAiReply):
+    chunk_object = "chat.completion.chunk"
+    _body: ChatRequest
 
-    def __init__(self, request: ChatRequest, generation: Generation, model_name: str) -> None:
-        super().__init__(request, generation, model_name)
-        self._opened: set[int] = set()
-        last = request.messages[-1]
-        echoes = request.echo and last["role"] == "assistant" and isinstance(last.get("content"), str)
-        self._echo: str = last["content"] if echoes else ""
+    def __init__(self, body: ChatRequest, generation: Generation, model_name: str) -> None:
+        super().__init__(body, generation, model_name)
+        self._prompt = generation.jobs[0].prompt
+        self._calls: dict[int, int] = {}  # how many each choice has begun, once it has been opened
+        last = body.messages[-1]
+        self._echo = text_of(last.get("content"), "content") if body.echo and last["role"] == "assistant" else ""
 
-    def chunk_choices(self, delta: Delta) -> Iterator[Json]:
-        if delta.index not in self._opened:
-            self._opened.add(delta.index)
-            opening = {"role": "assistant", "content": self._echo}
-            yield {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
-        yield self._choice(delta, "delta", {"content": delta.text})
-
-    def whole_choice(self, choice: Delta) -> Json:
-        return self._choice(
-            choice, "message", {"role": "assistant", "content": self._echo + choice.text, "refusal": None}
+    def whole(self, choices: list[Delta]) -> shapes.ChatCompletion:
+        self._count(choices)
+        rendered: list[Any] = [
+            encoded(shapes.ChatChoice(message=self._message(choice), **self._choice_fields(choice)))
+            for choice in choices
+        ]
+        return shapes.ChatCompletion(
+            **self._envelope,
+            choices=rendered,
+            usage=self._usage(),
+            prompt_logprobs=self._prompt_logprobs(self._prompt),
+            prompt_token_ids=self._asked_ids(self._prompt.token_ids),
+            prompt_text=self._prompt_text() if self._body.return_prompt_text else UNSET,
         )
 
-    def whole_extras(self) -> Json:
-        return {"prompt_logprobs": self._prompt_logprobs(self._generation.prompts[0])}
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        if delta.index not in self._calls:
+            opening = {"role": "assistant", "content": self._echo}
+            chunk: Json = {
+                "choices": [{"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}]
+            }
+            if self._body.return_token_ids and not self._calls:
+                chunk["prompt_token_ids"] = self._prompt.token_ids
+            if self._body.return_prompt_text and not self._calls:
+                chunk["prompt_text"] = self._prompt_text()
+            self._calls[delta.index] = 0
+            yield chunk
+        yield {"choices": [{"delta": self._news(delta) or {"content": ""}, **self._choice_fields(delta)}]}
 
-    def _choice(self, delta: Delta, key: str, message: Json) -> Json:
+    def _news(self, delta: Delta) -> Json:
+        """What the delta adds to its message."""
+        news: Json = {}
+        for kind, text, call_id in joined(delta.parts) if len(delta.parts) > 1 else delta.parts:
+            if kind == "content":
+                news["content"] = news.get("content", "") + text
+            elif kind == "reasoning":
+                news |= {"reasoning": text, "reasoning_content": text} if self._body.include_reasoning else {}
+            elif kind == "call":
+                call = {"id": call_id, "type": "function", "function": {"name": text, "arguments": ""}}
+                news.setdefault("tool_calls", []).append({"index": self._calls[delta.index], **call})
+                self._calls[delta.index] += 1
+            else:
+                calls = news.setdefault("tool_calls", [{"index": self._calls[delta.index] - 1, "function": {}}])
+                calls[-1]["function"]["arguments"] = text
+        return news
+
+    def _message(self, choice: Delta) -> shapes.AssistantMessage:
+        self._calls[choice.index] = 0
+        news = self._news(choice)
+        calls = [
+            shapes.ToolCall(call["id"], "function", shapes.FunctionCall(**call["function"]))
+            for call in news.get("tool_calls", ())
+        ]
+        content = self._echo + news.get("content", "")
+        may_be_null = (calls or choice.reasoning_tokens) and self._body.tool_choice in ("auto", "none")
+        return shapes.AssistantMessage(
+            content=content or (None if may_be_null else ""),
+            reasoning=news.get("reasoning"),
+            reasoning_content=news.get("reasoning"),
+            tool_calls=calls or UNSET,
+        )
+
+    def _choice_fields(self, delta: Delta) -> Json:
+        body, logprobs = self._body, None
+        if body.logprobs and body.include_reasoning:
+            scored = zip(delta.token_ids, delta.scores, strict=True)
+            logprobs = shapes.ChatLogprobs([token_logprob(self._tokenizer, self._token_name, *each) for each in scored])
+        was_named = delta.finish_reason == "tool_calls" and not isinstance(body.tool_choice, str)
         return {
             "index": delta.index,
-            key: message,
-            "logprobs": None if self._generation.params.logprobs is None else {"content": self._logprobs(delta)},
-            "finish_reason": delta.finish_reason,
+            "logprobs": logprobs,
+            "finish_reason": "stop" if was_named else delta.finish_reason,
             "stop_reason": delta.stop_reason,
+            "token_ids": self._asked_ids(delta.token_ids),
         }
 
-    def _logprobs(self, delta: Delta) -> list[Json]:
-        return [
-            self._token(token_id, score.logprob)
-            | {"top_logprobs": [self._token(*pair) for pair in zip(score.top_ids, score.top_logprobs, strict=True)]}
-            for token_id, score in zip(delta.token_ids, delta.scores, strict=True)
-        ]
+    def _prompt_text(self) -> str:
+        return self._prompt.text or self._tokenizer.decode(self._prompt.token_ids)
 
-    def _token(self, token_id: int, logprob: float) -> Json:
-        raw = self._tokenizer.token_bytes(token_id)
-        return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
+
+def token_logprob(tokenizer: Tokenizer, name: Callable[[int], str], token_id: int, score: Score) -> shapes.TokenLogprob:
+    tops = [
+        shapes.TopLogprob(name(other), logprob, list(tokenizer.token_bytes(other)))
+        for other, logprob in zip(score.top_ids, score.top_logprobs, strict=True)
+    ]
+    return shapes.TokenLogprob(name(token_id), score.logprob, list(tokenizer.token_bytes(token_id)), tops)

@@ -1,11 +1,16 @@
 """Replies to /v1/completions."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from relight.front.generation import Delta, Generation
+from relight.front.deltas import Delta
+from relight.front.generation import Generation
 from relight.messages import Score
-from relight.server.openai.reply import Json, Reply
+from relight.server.fields import Json
+from relight.server.openai.reply import OpenAiReply
 from relight.server.openai.requests import CompletionRequest
+from relight.server.openai.shapes import Completion, CompletionChoice, CompletionLogprobs
+from relight.server.sending import encoded
 from relight.text.detokenizer import Detokenizer
 
 
@@ -23,34 +28,42 @@ class _Offsets:
         return offsets
 
 
-class CompletionReply(Reply):
-    whole_object = chunk_object = "text_completion"
+class CompletionReply(OpenAiReply):
+    chunk_object = "text_completion"
 
-    def __init__(self, request: CompletionRequest, generation: Generation, model_name: str) -> None:
-        super().__init__(request, generation, model_name)
+    def __init__(self, body: CompletionRequest, generation: Generation, model_name: str) -> None:
+        super().__init__(body, generation, model_name)
         self._begun: set[int] = set()
         self._offsets: dict[int, _Offsets] = {}
 
-    def chunk_choices(self, delta: Delta) -> Iterator[Json]:
-        yield self._choice(delta)
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        yield {"choices": [self._choice(delta)]}
 
-    def whole_choice(self, choice: Delta) -> Json:
-        return self._choice(choice) | {"prompt_logprobs": self._prompt_logprobs(self._generation.prompt_of(choice))}
+    def whole(self, choices: list[Delta]) -> Completion:
+        self._count(choices)
+        rendered: list[Any] = []
+        for delta in choices:
+            choice = self._choice(delta)
+            choice.prompt_logprobs = self._prompt_logprobs(self._generation.prompt_of(delta))
+            rendered.append(encoded(choice))
+        return Completion(**self._envelope, choices=rendered, usage=self._usage())
 
-    def _choice(self, delta: Delta) -> Json:
-        prompt, params = self._generation.prompt_of(delta), self._generation.params
-        echoes = self._request.echo and delta.index not in self._begun
+    def _choice(self, delta: Delta) -> CompletionChoice:
+        prompt, top = self._generation.prompt_of(delta), self._generation.params.logprobs
+        is_first = delta.index not in self._begun
         self._begun.add(delta.index)
-        echo = (prompt.text or self._tokenizer.decode(prompt.token_ids)) if echoes else None
-        return {
-            "index": delta.index,
-            "text": (echo or "") + delta.text,
-            "logprobs": None if params.logprobs is None else self._logprobs(delta, echo, params.logprobs),
-            "finish_reason": delta.finish_reason,
-            "stop_reason": delta.stop_reason,
-        }
+        echo = (prompt.text or self._tokenizer.decode(prompt.token_ids)) if self._body.echo and is_first else None
+        return CompletionChoice(
+            index=delta.index,
+            text=(echo or "") + delta.text,
+            logprobs=None if top is None else self._logprobs(delta, echo, top),
+            finish_reason=delta.finish_reason,
+            stop_reason=delta.stop_reason,
+            token_ids=self._asked_ids(delta.token_ids),
+            prompt_token_ids=self._asked_ids(prompt.token_ids) if is_first else None,
+        )
 
-    def _logprobs(self, delta: Delta, echo: str | None, top: int) -> Json:
+    def _logprobs(self, delta: Delta, echo: str | None, top: int) -> CompletionLogprobs:
         prompt = self._generation.prompt_of(delta)
         if delta.index not in self._offsets:
             skip = self._generation.params.skip_special_tokens
@@ -61,15 +74,13 @@ class CompletionReply(Reply):
         if echo is not None:
             token_ids, scores = prompt.token_ids + token_ids, [None, *prompt.scores, *scores]
             offsets = self._prompt_offsets(prompt.token_ids, echo) + offsets
-        tokens = [self._tokenizer.token_text(token_id) for token_id in token_ids]
-        return {
-            "tokens": tokens,
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [
-                score and self._top(token, score, top) for token, score in zip(tokens, scores, strict=True)
-            ],
-            "text_offset": offsets,
-        }
+        tokens = [self._token_name(token_id) for token_id in token_ids]
+        return CompletionLogprobs(
+            tokens,
+            [score.logprob if score else None for score in scores],
+            [self._top(token, score, top) if score else None for token, score in zip(tokens, scores, strict=True)],
+            offsets,
+        )
 
     def _prompt_offsets(self, token_ids: list[int], text: str) -> list[int]:
         """A BOS that the tokenizer added is not in the text."""
@@ -82,7 +93,8 @@ class CompletionReply(Reply):
     def _top(self, token: str, score: Score, top: int) -> dict[str, float]:
         """Parts of characters all read as U+FFFD, so tokens can share a key. The likeliest keeps it."""
         table: dict[str, float] = {}
-        for token_id, logprob in zip(score.top_ids[:top], score.top_logprobs, strict=False):
-            table.setdefault(self._tokenizer.token_text(token_id), logprob)
+        shown = score.top_ids if top < 0 or score.top_ranks else score.top_ids[:top]
+        for token_id, logprob in zip(shown, score.top_logprobs, strict=False):
+            table.setdefault(self._token_name(token_id), logprob)
         table.setdefault(token, score.logprob)
         return table

@@ -1,62 +1,54 @@
-"""The bodies of completion and chat requests. Unknown fields are ignored."""
+"""The bodies of completion and chat requests."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from relight.config.sampling import MAX_LOGPROBS, SamplingParams
 from relight.errors import InvalidRequestError
+from relight.front.request import Chat, Request
+from relight.server.fields import Effort, GenerationBody, Json, Positive, effort_variables
 
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # prompts times n
 
-# Fields of OpenAI's or vLLM's that would change the reply but that relight can't honour, each with the values that
-# ask for nothing. Ignoring one would give a reply that only looks right.
-_UNSUPPORTED: dict[str, list[object]] = {
-    "allowed_token_ids": [],
-    "audio": [],
-    "bad_words": [[]],
-    "best_of": [1],
-    "cache_salt": [],
-    "chat_template": [],
-    "continue_final_message": [False],
-    "documents": [[]],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "logit_bias": [{}],
-    "logits_processors": [[]],
-    "logprob_token_ids": [],
-    "min_tokens": [0],
-    "modalities": [["text"]],
-    "priority": [0],
-    "prompt_embeds": [],
-    "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
-    "return_prompt_text": [False],
-    "return_token_ids": [False],
-    "return_tokens_as_token_ids": [False],
-    "structured_outputs": [],
-    "suffix": [""],
-    "thinking_token_budget": [-1],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "truncate_prompt_tokens": [],
-    "use_beam_search": [False],
-    "web_search_options": [],
-}
-
-TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
-
-
-def refuse_unsupported(fields: Mapping[str, object]) -> None:
-    for name, value in fields.items():
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-            raise InvalidRequestError(f"relight does not support {name}.", name)
+# These reach the chat template with any other keys that they have, so they stay dicts.
+Message = Annotated[
+    Json,
+    Meta(
+        extra_json_schema={
+            "required": ["role"],
+            "properties": {
+                "role": {"type": "string", "examples": ["system", "developer", "user", "assistant", "tool"]},
+                "content": {"type": ["string", "array", "null"], "description": "Text, or a list of text parts"},
+                "reasoning": {"type": ["string", "null"]},
+                "tool_calls": {"type": ["array", "null"], "items": {"type": "object", "required": ["function"]}},
+                "tool_call_id": {"type": ["string", "null"]},
+            },
+        }
+    ),
+]
+Tool = Annotated[
+    Json,
+    Meta(
+        extra_json_schema={
+            "required": ["function"],
+            "properties": {
+                "type": {"const": "function"},
+                "function": {
+                    "type": "object",
+                    "required": ["name"],
+                    "properties": {
+                        "name": {"type": "string"},
+                        "description": {"type": ["string", "null"]},
+                        "parameters": {"type": ["object", "null"]},
+                        "strict": {"type": ["boolean", "null"]},
+                    },
+                },
+            },
+        }
+    ),
+]
 
 
 class StreamOptions(Struct):
@@ -64,53 +56,105 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = False
 
 
-class GenerationRequest(Struct, kw_only=True):
-    model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    echo: bool = False
-    # SamplingParams checks the ranges of these, and gives the defaults where the model gives none.
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    prompt_logprobs: int | None = None
-    max_tokens: int | None = None
+class NamedSchema(Struct):
+    schema: Json | bool | None = None
 
-    def _sampling_params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    structures: list[Json] | None = None
+    triggers: list[str] | None = None
+
+    def form(self) -> Json | None:
+        if self.type == "json_schema":
+            if self.json_schema is None or self.json_schema.schema is None:
+                raise InvalidRequestError("response_format needs json_schema.schema.", "response_format")
+            return {"json": self.json_schema.schema}
+        if self.type == "structural_tag":
+            return {"structural_tag": {"structures": self.structures, "triggers": self.triggers}}
+        return {"json_object": True} if self.type == "json_object" else None
+
+
+class FunctionName(Struct):
+    name: str
+
+
+class NamedToolChoice(Struct):
+    function: FunctionName
+    type: Literal["function"] = "function"
+
+
+class OpenAiBody(GenerationBody, kw_only=True):
+    stream_options: StreamOptions | None = None
+    stream_interval: Annotated[int, Meta(ge=1, le=4096)] = 1
+    n: int = 1
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    echo: bool = False
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    add_special_tokens: bool | None = None
+
+    def _openai_request(
+        self, source: Chat | Sequence[str | list[int]], defaults: Mapping[str, Any], **own: Any
+    ) -> Request:
         if self.stream_options and not self.stream:
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
-        if self.prompt_logprobs is not None and self.stream:
+        if self.prompt_logprobs and self.stream:
             raise InvalidRequestError("prompt_logprobs can't be streamed.", "prompt_logprobs")
-        shared = set(GenerationRequest.__struct_fields__) & set(SamplingParams.__dataclass_fields__)
-        given = {name: value for name in shared if (value := getattr(self, name)) is not None}
-        return SamplingParams(**{**defaults, **given, **own})
+        spacing = (
+            {} if self.guided_whitespace_pattern is None else {"whitespace_pattern": self.guided_whitespace_pattern}
+        )
+        forms = {"response_format": self.response_format.form() if self.response_format else None}
+        for kind in ("json", "regex", "choice", "grammar"):
+            value = getattr(self, f"guided_{kind}")
+            forms[f"guided_{kind}"] = None if value is None else {kind: value}
+        request = self._request(
+            source,
+            defaults,
+            {name: form and form | spacing for name, form in forms.items()},
+            n=self.n,
+            best_of=None if self.best_of == 1 else self.best_of,  # some clients always send it, whatever n is
+            logprob_token_ids=self.logprob_token_ids,
+            **own,
+        )
+        request.add_special_tokens = self.add_special_tokens
+        request.beam_length_penalty = self.length_penalty if self.use_beam_search else None
+        return request
 
 
-class CompletionRequest(GenerationRequest, kw_only=True):
+class CompletionRequest(OpenAiBody, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **GenerationBody.unsupported,
+        "suffix": [""],
+        "tools": [[]],
+    }
+    id_prefix: ClassVar[str] = "cmpl-"
+
     prompt: str | list[str | int | list[int]]
     max_tokens: int = 16
-    logprobs: TopCount | None = None
-    add_special_tokens: bool = True
+    logprobs: int | None = None
 
-    def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+    def request(self, defaults: Mapping[str, Any]) -> Request:
         if self.max_tokens < (0 if self.echo else 1):
             raise InvalidRequestError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
-        echoed = self.logprobs if self.echo else None
-        scored = max((count for count in (echoed, self.prompt_logprobs) if count is not None), default=None)
-        return self._sampling_params(defaults, logprobs=self.logprobs, prompt_logprobs=scored)
+        counts = [each for each in (self.logprobs if self.echo else None, self.prompt_logprobs) if each is not None]
+        scored = min(counts) if min(counts, default=0) < 0 else max(counts, default=None)
+        return self._openai_request(
+            self._prompts(), defaults, max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored
+        )
 
-    def prompts(self) -> list[str | list[int]]:
+    def _prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
             return [self.prompt]
         token_ids = [item for item in self.prompt if isinstance(item, int)]
@@ -118,7 +162,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
             return [token_ids]
         if token_ids:
             raise InvalidRequestError("prompt mixes token ids with whole prompts.", "prompt")
-        if len(self.prompt) > MAX_PROMPTS or len(self.prompt) * (self.n or 1) > MAX_SEQUENCES:
+        if len(self.prompt) > MAX_PROMPTS or len(self.prompt) * max(self.n, self.best_of or 1) > MAX_SEQUENCES:
             raise InvalidRequestError(
                 f"prompt may list at most {MAX_PROMPTS} prompts, and prompts times n may be at most {MAX_SEQUENCES}.",
                 "prompt",
@@ -126,28 +170,56 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         return [item for item in self.prompt if not isinstance(item, int)]
 
 
-class ChatRequest(GenerationRequest, kw_only=True):
-    messages: list[dict[str, Any]]
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+class ChatRequest(OpenAiBody, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **GenerationBody.unsupported,
+        "function_call": ["none", "auto"],
+        "functions": [[]],
+        "web_search_options": [],
+    }
+    id_prefix: ClassVar[str] = "chatcmpl-"
+
+    messages: list[Message]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
     logprobs: bool = False
-    top_logprobs: TopCount = 0
-    add_generation_prompt: bool = True
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    top_logprobs: int = 0
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
+    documents: list[Json] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Json = {}
+    return_prompt_text: bool = False
 
-    def in_own_terms(self, error: InvalidRequestError) -> InvalidRequestError:
-        """The front speaks of a prompt and of max_tokens, whatever the request called them."""
-        if error.param == "max_tokens" and self.max_completion_tokens:
-            name = "max_completion_tokens"
-            return InvalidRequestError(str(error).replace("max_tokens", name), name)
-        return InvalidRequestError(str(error), "messages") if error.param == "prompt" else error
+    def own_names(self) -> dict[str, str]:
+        limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        return {"prompt": "messages", "max_tokens": limit, "logprobs": "top_logprobs"}
 
-    def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+    def request(self, defaults: Mapping[str, Any]) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self._sampling_params(
+        choice, prompted = self.tool_choice, self.add_generation_prompt
+        chat = Chat(
+            messages=self.messages,
+            tools=self.tools or None,
+            tool_choice=choice if isinstance(choice, str) else "required",
+            named_tool=None if isinstance(choice, str) else choice.function.name,
+            parallel_tool_calls=self.parallel_tool_calls,
+            documents=self.documents,
+            template=self.chat_template,
+            add_generation_prompt=not self.continue_final_message if prompted is None else prompted,
+            continue_final_message=self.continue_final_message,
+            variables=effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
+        )
+        return self._openai_request(
+            chat,
             defaults,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
         )

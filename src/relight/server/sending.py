@@ -29,14 +29,15 @@ def encoded(content: object) -> msgspec.Raw:
     return msgspec.Raw(_encode(content))
 
 
-def event(content: object) -> bytes:
-    return b"data: " + _encode(content) + b"\n\n"
+def event(content: object, name: str = "") -> bytes:
+    data = b"data: " + _encode(content) + b"\n\n"
+    return f"event: {name}\n".encode() + data if name else data
 
 
 class _GenerationResponse(Response):
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, request_id: str) -> None:
         super().__init__()
-        self._generation = generation
+        self._generation, self._id_header = generation, (b"x-request-id", request_id.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
@@ -56,27 +57,30 @@ class _GenerationResponse(Response):
 
 
 class WholeResponse(_GenerationResponse):
-    def __init__(self, generation: Generation, render: Callable[[], Awaitable[Response]]) -> None:
-        super().__init__(generation)
+    def __init__(self, generation: Generation, request_id: str, render: Callable[[str], Awaitable[Response]]) -> None:
+        """`render` is given the request's path."""
+        super().__init__(generation, request_id)
         self._render = render
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._render()
+        response = await self._render(scope["path"])
+        response.raw_headers.append(self._id_header)
         await response(scope, receive, send)
 
 
 class EventStream(_GenerationResponse):
-    def __init__(self, generation: Generation, events: AsyncIterator[bytes]) -> None:
-        super().__init__(generation)
+    def __init__(self, generation: Generation, request_id: str, events: AsyncIterator[bytes]) -> None:
+        super().__init__(generation, request_id)
         self._events = events
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, self._id_header]})
         self._last_sent = time.monotonic()
         keep_alive = asyncio.create_task(self._keep_alive(send))
         try:
             async for events in self._events:
-                await self._write(send, events)
+                if events:
+                    await self._write(send, events)
         finally:
             keep_alive.cancel()
         await send({"type": "http.response.body", "body": b""})

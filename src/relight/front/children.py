@@ -1,0 +1,33 @@
+"""What the front's child processes have in common."""
+
+import os
+import sys
+from contextlib import ExitStack
+
+_held: set[int] = set()
+
+
+def _drop_all() -> None:
+    """A forked copy of the user's program must not keep our children alive."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_drop_all)
+
+
+def new_lifeline(ours: ExitStack, theirs: ExitStack) -> int:
+    """The child's end of a pipe that we never write to, so that it can tell when we are gone."""
+    reader, writer = os.pipe()
+    theirs.callback(os.close, reader)
+    _held.add(writer)
+    ours.callback(os.close, writer)
+    ours.callback(_held.discard, writer)
+    return reader
+
+
+def child_environment() -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),  # it must import this same relight
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin beside the kernels
+    }

@@ -1,0 +1,52 @@
+"""The one request that every dialect, and the Python API, turns its own into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from relight.config.sampling import SamplingParams
+from relight.messages import Decoding, GrammarSource, Score
+from relight.text.conversation import Conversation
+from relight.text.parsers.output import Expectation
+
+
+@dataclass(kw_only=True)
+class Chat(Conversation):
+    template: str | None = None  # in place of the model's
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    named_tool: str | None = None  # the one that must be called, once
+    parallel_tool_calls: bool = True
+    thinks_unless_told: bool = True  # if the template lets the model choose
+
+
+@dataclass(kw_only=True)
+class Request:
+    id: str
+    source: Chat | Sequence[str | Sequence[int]]  # a conversation, or any number of prompts
+    params: SamplingParams
+    add_special_tokens: bool | None = None  # by default to prompts, and not to conversations
+    truncation_side: Literal["left", "right"] = "left"
+    clamp_max_tokens: bool = False  # rather than refuse one that is beyond the context
+    beam_length_penalty: float | None = None  # if set, the choices are the beams of a search
+    priority: int = 0
+    cache_salt: str = ""
+    format_param: str = "structured_outputs"  # the client's name for it
+
+
+@dataclass(slots=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None  # None if it came as token ids, or was truncated
+    scores: list[Score] = field(default_factory=list)  # from the second token on; whole before its first delta
+    cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Job:
+    """One prompt of a request, checked and ready to run."""
+
+    prompt: Prompt
+    decoding: Decoding
+    expected: Expectation
+    fingerprint: bytes  # the same when it is sent again
+    grammar: GrammarSource | None = None  # goes into the decoding once the checker has passed it

@@ -1,0 +1,1 @@
+"""The Python API: the same front as the server's, without HTTP."""

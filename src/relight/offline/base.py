@@ -1,0 +1,98 @@
+"""What `LLM` and `AsyncLLM` share: a front on its own thread, and the forms that a prompt may take."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any, NotRequired, Self, TypedDict
+
+from relight.config import checks
+from relight.config.sampling import SamplingParams
+from relight.config.settings import EngineSettings, build_settings
+from relight.errors import InvalidRequestError
+from relight.front.request import Request
+from relight.offline.background import BackgroundFront
+from relight.offline.tokenizer import PublicTokenizer
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    cache_salt: NotRequired[str]
+
+
+PromptInput = str | Mapping[str, Any] | Sequence[int]
+
+
+class Offline:
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        self._background = BackgroundFront(build_settings(EngineSettings, {"model": model, **settings}))
+        self._front = self._background.front
+        self._tokenizer = PublicTokenizer(self._front.intake.prompter)
+        self._close = weakref.finalize(self, self._background.close)
+
+    def get_tokenizer(self) -> PublicTokenizer:
+        return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._front.intake.sampling_defaults)
+
+    def close(self) -> None:
+        """Ends the engine and frees its memory. This also happens when the object is dropped, and at exit."""
+        self._close()
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def refuse_lora(lora_request: object) -> None:
+    if lora_request is not None:
+        raise InvalidRequestError("relight does not support lora_request.", "lora_request")
+
+
+def prompt_request(
+    request_id: str, prompt: Any, params: SamplingParams, priority: int, tokenization: Mapping[str, Any] | None
+) -> Request:
+    salt = ""
+    if isinstance(prompt, Mapping):
+        if others := sorted(map(str, prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"})):
+            raise InvalidRequestError(f"relight does not support {', '.join(others)} in a prompt.", "prompt")
+        salt = checks.text("cache_salt", prompt.get("cache_salt") or "")
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if not (isinstance(prompt, str) or is_list(prompt)):
+        raise InvalidRequestError('A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
+    source = [prompt if isinstance(prompt, str) else list(prompt)]
+    request = Request(id=request_id, source=source, params=params.clone(), priority=priority, cache_salt=salt)
+    return with_tokenization(request, tokenization)
+
+
+def with_tokenization(request: Request, given: Mapping[str, Any] | None) -> Request:
+    """Takes vLLM's `tokenization_kwargs`, which may have Transformers' names."""
+    options = dict(given or {})
+    request.add_special_tokens = options.pop("add_special_tokens", None)
+    side, length = options.pop("truncation_side", "left"), options.pop("max_length", None)
+    if options.pop("truncation", False):
+        options.setdefault("truncate_prompt_tokens", length or -1)
+        side = (given or {}).get("truncation_side", "right")
+    if (kept := options.pop("truncate_prompt_tokens", None)) is not None:
+        request.params.truncate_prompt_tokens = kept
+        request.params = request.params.clone()
+    if options or side not in ("left", "right"):
+        unknown = ", ".join(map(str, options)) or f"the side {side!r}"
+        raise InvalidRequestError(f"relight does not support {unknown} in tokenization_kwargs.", "tokenization_kwargs")
+    request.truncation_side = side
+    return request

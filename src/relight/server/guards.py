@@ -1,0 +1,86 @@
+"""Decides who may use the server, before any route sees a request."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import re
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from relight.config.settings import AccessSettings
+from relight.server.errors import error_response
+
+OPEN_PATHS = ("/health", "/ping", "/ready")  # probes can't send a key
+
+
+def guarded(app: ASGIApp, access: AccessSettings, *, on_loopback: bool) -> ASGIApp:
+    app = _Guard(app, access, on_loopback)
+    if not access.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=_origins(access),
+        allow_methods=access.allowed_methods or ["*"],
+        allow_headers=access.allowed_headers or ["*"],
+        allow_credentials=access.allow_credentials,
+        expose_headers=["retry-after", "x-request-id", "x-should-retry"],
+    )
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, access: AccessSettings, on_loopback: bool) -> None:
+        self._app, self._on_loopback = app, on_loopback
+        self._keys = [_digest(os.fsencode(key)) for key in access.api_key]
+        self._hosts, self._origins = {_host_name(each) for each in access.allowed_hosts}, _origins(access)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None if scope["path"] in OPEN_PATHS else self._refusal(Headers(scope=scope))
+        await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> HTTPException | None:
+        if self._keys:
+            challenge = {"www-authenticate": "Bearer"}
+            return None if self._has_key(headers) else HTTPException(401, "The API key is missing or wrong.", challenge)
+        if not self._on_loopback:
+            return None
+        # Any web page can make a browser call loopback, under the page's own name if its DNS says so.
+        host, origin = headers.get("host", "localhost"), headers.get("origin", "")
+        if not _is_loopback(name := _host_name(host)) and not {name, "*"} & self._hosts:
+            return HTTPException(
+                403, f"The Host {name[:100]!r} is refused. Allow it with --allowed-hosts, or set --api-key."
+            )
+        from_page = origin == "null" or origin.startswith(("http://", "https://"))
+        if from_page and origin.partition("://")[2] != host and not {origin, "*"}.intersection(self._origins):
+            return HTTPException(403, f"The Origin {origin[:100]!r} is refused. Allow it with --allowed-origins.")
+        return None
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return (
+            sum(hmac.compare_digest(_digest(each.encode("latin-1")), key) for each in given for key in self._keys) > 0
+        )
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are all as long, so comparing them doesn't even show a key's length."""
+    return hashlib.sha256(key.strip()).digest()
+
+
+def _origins(access: AccessSettings) -> list[str]:
+    return [origin.rstrip("/") for origin in access.allowed_origins]
+
+
+def _host_name(host: str) -> str:
+    return re.sub(r"(?<!:):\d*$", "", host.lower()).strip("[]").rstrip(".")
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return name == "localhost" or name.endswith(".localhost") or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,130 @@
+"""The path of every dialect's request: read, admitted, tokenized and started."""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.requests import Request as HttpRequest
+
+from relight.config.settings import AccessSettings, ServerSettings
+from relight.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
+from relight.front.core import Front
+from relight.front.generation import Generation
+from relight.front.request import Chat, Job, Request
+from relight.server.body import parse, read_json
+from relight.server.errors import UnknownModelError
+from relight.server.fields import Body, GenerationBody
+
+# Each choice repeats its prompt's, so a small request could ask for gigabytes at almost no cost to the engine.
+MAX_PROMPT_LOGPROBS = 2_000_000
+MAX_COUNTED_CHARACTERS = 4_000_000  # in a text that is only tokenized, and so need not fit the context
+_INLINE_BODY_BYTES = 4096  # tokenizing this much takes about a millisecond
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+Result = TypeVar("Result")
+
+
+class Service:
+    def __init__(self, front: Front, model: str, settings: ServerSettings, access: AccessSettings) -> None:
+        self.front, self.prompter = front, front.intake.prompter
+        self.model, self.names = model, settings.served_model_name or [model]
+        self._settings, self._trusts_templates = settings, access.trust_request_chat_template
+        self._generations: weakref.WeakSet[Generation] = weakref.WeakSet()
+        self.draining = False
+
+    @property
+    def load(self) -> int:
+        return sum(generation.running for generation in self._generations)
+
+    def refusal(self) -> EngineError | None:
+        """Why it takes no new work. A recovery is no reason: requests wait it out."""
+        supervisor, most = self.front.supervisor, self._settings.max_waiting_seqs
+        if supervisor.failure:
+            return UnavailableError(str(supervisor.failure))
+        if self.draining:
+            return UnavailableError("The server is shutting down, and takes no new requests.")
+        if supervisor.queued >= most:
+            return OverloadedError(f"The queue is full (--max-waiting-seqs is {most}). Try again soon.")
+        return None
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            served = ", ".join(self.names)
+            raise UnknownModelError(f"The model {name[:200]!r} does not exist here. Use: {served}.", "model")
+
+    async def read(self, http: HttpRequest, kind: type[AnyBody]) -> AnyBody:
+        if issubclass(kind, GenerationBody):
+            self._admit()
+        fields = await read_json(http)
+        for name, neutral in kind.unsupported.items():
+            if name in fields and fields[name] not in neutral:
+                raise InvalidRequestError(f"relight does not support {name}.", name)
+        for header, name in (("x-request-id", "request_id"), ("x-vllm-priority", "priority")):
+            if header in http.headers:
+                fields[name] = http.headers[header]
+        body = parse(fields, kind)
+        self.check_model(body.model)
+        return body
+
+    async def start(self, http: HttpRequest, body: GenerationBody) -> Generation:
+        try:
+            request, jobs = await self._work(http, lambda: self._prepare(body))
+            await self.front.check_grammars(request, jobs)
+        except InvalidRequestError as error:
+            raise body.in_own_terms(error) from None
+        self._admit()
+        generation = self.front.generate(request, jobs)
+        self._generations.add(generation)
+        return generation
+
+    async def tokenize(self, source: str | Chat, add_special_tokens: bool) -> list[int]:
+        def encode() -> list[int]:
+            text, param = source, "prompt"
+            if isinstance(text, Chat):
+                self._settle(text)
+                text, param = self.prompter.template_for(text).render(text), "messages"
+            if len(text) > MAX_COUNTED_CHARACTERS:
+                raise InvalidRequestError(f"At most {MAX_COUNTED_CHARACTERS:,} characters can be tokenized.", param)
+            return self.prompter.encode(text, add_special_tokens, param)
+
+        return await asyncio.to_thread(encode)
+
+    def _admit(self) -> None:
+        if refusal := self.refusal():
+            raise refusal
+
+    async def _work(self, http: HttpRequest, work: Callable[[], Result]) -> Result:
+        """What may take long is done in a thread, so that it doesn't stall the streams."""
+        length = http.headers.get("content-length")
+        is_small = length and int(length) <= _INLINE_BODY_BYTES and not self._trusts_templates
+        return work() if is_small else await asyncio.to_thread(work)
+
+    def _prepare(self, body: GenerationBody) -> tuple[Request, list[Job]]:
+        request = body.request(self.front.intake.sampling_defaults)
+        if isinstance(request.source, Chat):
+            self._settle(request.source)
+        jobs = self.front.intake.jobs(request)
+        if prompt_logprob_count(jobs) * request.params.n > MAX_PROMPT_LOGPROBS:
+            raise InvalidRequestError(
+                f"The reply would hold more than {MAX_PROMPT_LOGPROBS:,} prompt log-probabilities (prompt tokens times "
+                "n times one more than the alternatives). Ask for fewer, or split the request.",
+                "prompt_logprobs",
+            )
+        return request, jobs
+
+    def _settle(self, chat: Chat) -> None:
+        """Applies the server's settings."""
+        if chat.template is not None and not self._trusts_templates:
+            raise InvalidRequestError(
+                "A request's own chat_template needs the server flag --trust-request-chat-template.", "chat_template"
+            )
+        unasked = {} if chat.thinks_unless_told else {"enable_thinking": False}
+        chat.variables = {**unasked, **self._settings.default_chat_template_kwargs, **chat.variables}
+        if chat.tool_choice == "none" and self._settings.exclude_tools_when_tool_choice_none:
+            chat.tools = None
+
+
+def prompt_logprob_count(jobs: list[Job]) -> int:
+    tops = ((job, job.decoding.prompt_logprobs) for job in jobs)
+    return sum(len(job.prompt.token_ids) * (top + 1) for job, top in tops if top is not None)

@@ -1,0 +1,85 @@
+"""The routes between text and token ids."""
+
+import asyncio
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from relight.errors import InvalidRequestError
+from relight.front.request import Chat
+from relight.server.endpoint import Endpoint
+from relight.server.fields import Body, Json
+from relight.server.openai.requests import Message, Tool
+from relight.server.sending import json_response
+from relight.server.service import Service
+
+
+class TokenizeRequest(Body, kw_only=True):
+    """Takes a prompt or messages."""
+
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    tools: list[Tool] | None = None
+    documents: list[Json] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Json = {}
+    return_token_strs: bool = False
+
+    def source(self) -> str | Chat:
+        if self.prompt is not None and self.messages is None:
+            return self.prompt
+        if self.prompt is not None or self.messages is None:
+            raise InvalidRequestError("Send either prompt or messages.", "prompt")
+        return Chat(
+            messages=self.messages,
+            tools=self.tools or None,
+            documents=self.documents,
+            template=self.chat_template,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            variables=self.chat_template_kwargs,
+        )
+
+
+class Tokens(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(Body, kw_only=True):
+    tokens: list[int]
+
+
+class Text(Struct):
+    prompt: str
+
+
+def endpoints(service: Service) -> list[Endpoint]:
+    prompter, tokenizer = service.prompter, service.prompter.tokenizer
+
+    async def tokenize(request: Request) -> Response:
+        body = await service.read(request, TokenizeRequest)
+        special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        token_ids = await service.tokenize(body.source(), special)
+        pieces = (
+            await asyncio.to_thread(lambda: [tokenizer.piece(each) for each in token_ids])
+            if body.return_token_strs
+            else None
+        )
+        return json_response(Tokens(len(token_ids), prompter.max_model_len, token_ids, pieces))
+
+    async def detokenize(request: Request) -> Response:
+        body = await service.read(request, DetokenizeRequest)
+        await asyncio.to_thread(prompter.check_ids, body.tokens, "tokens")
+        return json_response(Text(await asyncio.to_thread(tokenizer.decode, body.tokens)))
+
+    return [
+        Endpoint("POST", "/tokenize", tokenize, "The token ids of a prompt or of messages", TokenizeRequest, Tokens),
+        Endpoint("POST", "/detokenize", detokenize, "The text of token ids", DetokenizeRequest, Text),
+    ]
