@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.checkpoints import write_tiny_model
+from tests.support.parrot import serve_parrot, write_parrot
 from tests.support.server import Server
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,4 +37,15 @@ def tiny_server(tiny_model):
 @pytest.fixture(scope="session")
 def real_server(real_model):
     with Server(real_model) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def parrot_model(tiny_model, tmp_path_factory):
+    return write_parrot(tiny_model, tmp_path_factory.mktemp("parrot"))
+
+
+@pytest.fixture(scope="session")
+def parrot(parrot_model):
+    with serve_parrot(parrot_model) as server:
         yield server

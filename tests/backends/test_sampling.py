@@ -58,6 +58,15 @@ def test_native_sampling_picks_the_same_tokens_as_torch(native, vocab):
             seen_ids=seen,
             output_counts=numbers.integers(3, size=len(seen), dtype=np.int32),
         )
+        if rng.random() < 0.5:
+            kept, *biased = numbers.permutation(vocab)[:9]
+            flags = numbers.random(rng.randint(kept + 1, vocab + 40)) < rng.choice([0.01, 0.5])
+            flags[kept] = True
+            how = how._replace(
+                biased_ids=np.array(biased, np.int32),
+                biases=numbers.choice([-np.inf, -100, 2.5, 100], len(biased)).astype(np.float32),
+                allowed=np.packbits(flags, bitorder="little") if rng.random() < 0.7 else how.allowed,
+            )
         rows = draws(how, 4)
         assert native.sample(logits, rows) == [sampler.sample(torch.from_numpy(logits), row) for row in rows], how
 

@@ -7,8 +7,17 @@ from pathlib import Path
 
 import psutil
 import pytest
+import transformers
 
-from relight import LLM, EngineError, InvalidRequestError, SamplingParams
+from relight import (
+    LLM,
+    BeamSearchParams,
+    EngineError,
+    GuidedDecodingParams,
+    InvalidRequestError,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from tests.support.checkpoints import copy_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -53,6 +62,44 @@ def test_chat_takes_one_conversation_or_several(llm):
     assert one.prompt == "<s><|user|>hi</s><|assistant|>"
     assert one.prompt_token_ids.count(0) == 1
     assert [each.outputs for each in llm.chat([conversation] * 2, GREEDY)] == [one.outputs] * 2
+
+
+def test_structured_output_under_its_new_and_its_old_name(llm):
+    params = [
+        SamplingParams(structured_outputs=StructuredOutputsParams(choice=["fox"])),
+        SamplingParams(guided_decoding=GuidedDecodingParams(regex="dog")),
+    ]
+    assert [result.outputs[0].text for result in llm.generate(["a", "b"], params, priority=[1, 0])] == ["fox", "dog"]
+    with pytest.raises(InvalidRequestError, match="can't be enforced"):
+        llm.generate("a", SamplingParams(structured_outputs=StructuredOutputsParams(regex="(")))
+
+
+def test_beams_hold_their_prompt_and_come_best_first(llm):
+    [result] = llm.beam_search([{"prompt": "the"}], BeamSearchParams(beam_width=3, max_tokens=5, ignore_eos=True))
+    scored = llm.generate([beam.tokens for beam in result.sequences], SamplingParams(prompt_logprobs=0))
+    sums = [
+        sum(
+            tops[token].logprob
+            for token, tops in zip(each.prompt_token_ids[-5:], each.prompt_logprobs[-5:], strict=True)
+        )
+        for each in scored
+    ]
+    assert [beam.cum_logprob for beam in result.sequences] == pytest.approx(sorted(sums, reverse=True))
+    assert all("the" in beam.text for beam in result.sequences)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda tokenizer: (tokenizer.eos_token, tokenizer.bos_token_id, len(tokenizer), tokenizer.vocab_size),
+        lambda tokenizer: (tokenizer.encode("é fox"), tokenizer(["a", "the"]).input_ids, tokenizer.tokenize(" dog")),
+        lambda tokenizer: tokenizer.batch_decode([[0, 70, 270], [1]], skip_special_tokens=True),
+        lambda tokenizer: (tokenizer.convert_tokens_to_ids("</s>"), tokenizer.convert_ids_to_tokens([0, 270])),
+        lambda tokenizer: tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False),
+    ],
+)
+def test_the_tokenizer_answers_as_that_of_transformers(llm, tiny_model, use):
+    assert use(llm.get_tokenizer()) == use(transformers.AutoTokenizer.from_pretrained(tiny_model))
 
 
 def test_one_bad_prompt_refuses_the_call_and_leaves_the_llm_usable(llm):

@@ -24,6 +24,18 @@ FEATURES = {
     "scored prompt": ("/v1/completions", LONG | {"prompt": list(range(15, 300)), "echo": True, "logprobs": 1, "n": 2}),
     # Each token's text might begin one of these, so some is always being held back.
     "held-back text": ("/v1/completions", LONG | {"prompt": [16], "stop": [f"{char}\0\0\0" for char in "\ufffdaeiou"]}),
+    "restricted": (
+        "/v1/completions",
+        LONG
+        | {"prompt": [17], "ignore_eos": False, "min_tokens": 150, "logit_bias": {"1": 100, "66": 2}}
+        | {"allowed_token_ids": [1, 66, 67, 68], "bad_words": ["ab", "cca"]},
+    ),
+    "grammar": ("/v1/completions", LONG | {"prompt": [18], "guided_regex": "([a-f]é\\d){900}"}),
+    "best of": ("/v1/completions", LONG | {"prompt": [19], "best_of": 2}),
+    "beams": (
+        "/v1/chat/completions",
+        LONG | {"messages": [{"role": "user", "content": "beams"}], "use_beam_search": True, "n": 2},
+    ),
     "chat": (
         "/v1/chat/completions",
         LONG | {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 2},
@@ -96,17 +108,20 @@ class FaultyServer(Server):
         return transcripts
 
 
+def events_of(content):
+    """A reply that isn't a stream is one event."""
+    if content.startswith("{"):
+        return [json.loads(content)]
+    data = [line.removeprefix("data: ") for line in content.split("\n") if line.startswith("data: ")]
+    return [json.loads(each) for each in data if each != "[DONE]"]
+
+
 def transcript(connection):
     """The status, and each choice's pieces in order, and then whatever else the reply held."""
     response = connection.getresponse()
-    content = response.read().decode()
+    events = events_of(content := response.read().decode())
     connection.close()
-    if not content.startswith(("data: ", ": ")):
-        events = [json.loads(content)]
-    else:
-        *data, done = [line.removeprefix("data: ") for line in content.split("\n\n") if line.startswith("data: ")]
-        assert done == "[DONE]"
-        events = [json.loads(each) for each in data]
+    assert not content.startswith(("data: ", ": ")) or content.endswith("data: [DONE]\n\n")
     result = {"status": response.status}
     for event in events:
         for choice in event.get("choices", []):

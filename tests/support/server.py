@@ -9,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cached_property
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 
+KEY = "the-clients-key"
 PATIENCE = 60  # bounds a test that has failed; nothing is timed
 
 
@@ -59,15 +62,19 @@ class Server:
 
     def connect(self, port):
         self.port = port
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
         self.model = self.client.models.list().data[0].id
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=f"http://127.0.0.1:{self.port}", api_key=KEY, max_retries=0)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        if hasattr(self, "client"):
-            self.client.close()
+        for name in {"client", "anthropic"} & vars(self).keys():
+            getattr(self, name).close()
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -89,11 +96,13 @@ class Server:
     def engine(self):
         return engine_of(psutil.Process(self.process.pid))
 
-    def send(self, path, body=None, content_type="application/json"):
+    def send(self, path, body=None, content_type="application/json", headers=()):
         """Returns the connection with the request sent and nothing read."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        connection.request("GET" if body is None else "POST", path, data, {"Content-Type": content_type})
+        connection.request(
+            "GET" if body is None else "POST", path, data, {"Content-Type": content_type, **dict(headers)}
+        )
         return connection
 
     def call(self, path, body=None, **options):

@@ -1,4 +1,6 @@
 import codecs
+import copy
+import json
 
 import pytest
 import transformers
@@ -9,6 +11,7 @@ from relight.front.prompts import Prompter
 from relight.front.request import Chat
 from relight.text.chat_template import load_chat_template
 from relight.text.tokenizer import Tokenizer
+from tests.support.parrot import TEMPLATE, TOOLS
 
 CONVERSATIONS = [
     [{"role": "user", "content": "Hi"}],
@@ -52,6 +55,52 @@ def test_token_ids_equal_those_of_transformers(model, template, request):
             )
             got = prompt(model, template, messages, add_generation_prompt=prompted, variables={"mood": "calm"})
             assert got.token_ids == expected
+
+
+def calling(arguments):
+    calls = [{"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}]
+    return [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "1", "content": "<rain>"},
+    ]
+
+
+def test_tools_and_past_calls_render_as_in_transformers(tiny_model):
+    arguments, reference = {"city": "Ås <b>", "a": [1.5]}, transformers.AutoTokenizer.from_pretrained(tiny_model)
+    expected = reference.apply_chat_template(
+        calling(arguments), TOOLS, chat_template=TEMPLATE, add_generation_prompt=True, return_dict=False
+    )
+    sent = calling(json.dumps(arguments))
+    sent[1]["content"], sent[2]["content"] = None, [{"type": "text", "text": "<rain>"}]
+    before = copy.deepcopy(sent)
+    assert prompt(tiny_model, TEMPLATE, sent, tools=TOOLS).token_ids == expected
+    assert sent == before
+
+
+@pytest.mark.parametrize("use", ["| tojson", "| items | list", "+ ''"])
+def test_a_past_call_with_broken_arguments_is_kept(tiny_model, use):
+    template = "{{ messages[1].tool_calls[0].function.arguments " + use + " }}"
+    assert "Osl" in prompt(tiny_model, template, calling('{"city": "Osl')).text
+
+
+@pytest.mark.parametrize("template", [None, "{% for each in messages %}[{{ each.content | trim }}]{% endfor %}"])
+def test_a_final_message_is_continued_as_in_transformers(tiny_model, template):
+    messages = [{"role": "user", "content": "It is "}, {"role": "assistant", "content": "It is "}]
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    reference = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    expected = reference.apply_chat_template(messages, chat_template=template, return_dict=False, **options)
+    assert prompt(tiny_model, template, messages, **options).token_ids == expected
+
+
+def test_there_is_one_bos_even_if_the_tokenizer_adds_its_own(tiny_model):
+    assert prompt(tiny_model, add_special_tokens=True).token_ids.count(0) == 1
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_the_role(tiny_model):
+    messages = [{"role": "developer", "content": "x"}]
+    assert prompt(tiny_model, "{{ messages[0].role }}", messages).text == "system"
+    assert prompt(tiny_model, "{{ messages[0].role == 'developer' }}", messages).text == "True"
 
 
 @pytest.mark.parametrize(

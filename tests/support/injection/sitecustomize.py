@@ -3,6 +3,8 @@
 The rules are a JSON list in $TEST_FAULTS/rules.json, read anew each time. A rule has an action ("do") and a place
 ("in": start, admit, forward or sample). It may also need a sequence whose prompt starts with each token in "prompts",
 a "position" that one of them has reached, and it may fire only "once". See tests/support/faults.py.
+
+With $TEST_PARROT, the model also leans toward the text that its prompt quotes. See tests/support/parrot.py.
 """
 
 import ctypes
@@ -73,6 +75,20 @@ def _hook(owner, name, place, describe):
     setattr(owner, name, injected)
 
 
+def _parrot(sample_row, opening, closing, eos):
+    import numpy as np
+
+    def leaning(sequence, row, position):
+        how, prompt = sample_row(sequence, row, position), sequence.tokens[: sequence.prompt_length].tolist()
+        if opening not in prompt:
+            return how
+        start = len(prompt) - prompt[::-1].index(opening)
+        wanted = [*prompt[start : prompt.index(closing, start)][sequence.output_length :], eos][0]
+        return how._replace(biased_ids=np.array([wanted], np.int32), biases=np.array([100], np.float32))
+
+    return leaning
+
+
 if "relight.engine" in sys.orig_argv:
     from relight.engine import runner, scheduler, startup
 
@@ -81,3 +97,5 @@ if "relight.engine" in sys.orig_argv:
     _hook(scheduler.Scheduler, "add", "admit", lambda _, request, matcher: [(request.prompt_ids[0], 0)])
     _hook(runner.Runner, "forward", "forward", lambda _, plan: [(each.sequence.tokens[0], each.end) for each in plan])
     _hook(runner, "_sample_row", "sample", lambda sequence, _, position: [(sequence.tokens[0], position)])
+    if "TEST_PARROT" in os.environ:
+        runner._sample_row = _parrot(runner._sample_row, *map(int, os.environ["TEST_PARROT"].split()))
