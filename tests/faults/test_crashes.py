@@ -49,6 +49,7 @@ def test_a_crash_at_any_point_leaks_nothing(server, undisturbed):
         wait_until(lambda: len(front.net_connections()) == 1, "the connections to close")
         return front.num_fds()
 
+    server.call(COMPLETIONS, {"prompt": "a", "guided_regex": "b"})  # starts the grammar checker, the second child
     before = descriptors()
     # Around the end of a block and of the reply, and then within and around a prompt that is being scored.
     for first, position in [*((10, at) for at in (1, 15, 16, 17, 154)), *((15, at) for at in (1, 150, 285, 286, 434))]:
@@ -56,7 +57,7 @@ def test_a_crash_at_any_point_leaks_nothing(server, undisturbed):
         assert server.start_features()() == undisturbed
     wait_until(lambda: len(list(server.reports.glob("*.json"))) == 10, "the reports")
     wait_until(lambda: descriptors() == before, "the descriptors to be closed")
-    assert (server.incidents, len(front.children())) == (10, 1)
+    assert (server.incidents, len(front.children())) == (10, 2)
     assert set(Path("/dev/shm").iterdir()) <= shared_memory
 
 

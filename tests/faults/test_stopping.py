@@ -121,12 +121,19 @@ def test_no_child_outlives_a_killed_front(tiny_model, state):
         wait_until(lambda: is_gone(engine), "the engine to die")
 
 
+def test_the_grammar_checker_dies_with_the_front_too(server):
+    assert server.call(COMPLETIONS, {"prompt": "a", "guided_regex": "b"})[0] == 200
+    engine, checker = psutil.Process(server.process.pid).children()
+    server.process.kill()
+    wait_until(lambda: is_gone(engine) and is_gone(checker), "both children to die")
+
+
 @needs_namespaces
 def test_as_pid_1_it_recovers_and_drains(tiny_model, undisturbed):
     with FaultyServer(tiny_model, prefix=AS_PID_1) as server:
         (front,) = psutil.Process(server.process.pid).children()
         assert server.signal_mid_stream(signal.SIGSEGV)() == undisturbed
-        assert len(front.children()) == 1  # no zombie
+        assert len(front.children()) == 2  # the engine and the grammar checker, and no zombie
         (server.folder / "log").write_text("")
         assert_drains(server, undisturbed, front.terminate)
 

@@ -37,7 +37,8 @@ def reply(server, text, extra=None, **fields):
     for choice in (whole.choices[0], state.current_completion_snapshot.choices[0]):
         message, calls = choice.message, choice.message.tool_calls or []
         assert len({each.id for each in calls}) == len(calls)
-        assert (reasoning := getattr(message, "reasoning", None)) == getattr(message, "reasoning_content", None)
+        reasoning = getattr(message, "reasoning", None)
+        assert reasoning == getattr(message, "reasoning_content", None)
         functions = [(each.function.name, each.function.arguments) for each in calls]
         results.append((message.content or None, reasoning, functions, choice.finish_reason))
     assert results[0] == results[1]

@@ -37,12 +37,12 @@ class Service:
     def load(self) -> int:
         return sum(generation.running for generation in self._generations)
 
-    def refusal(self) -> EngineError | None:
-        """Why it takes no new work. A recovery is no reason: requests wait it out."""
+    def refusal(self, *, accepted: bool = False) -> EngineError | None:
+        """Why it takes no new work. Requests wait out a recovery, and one that was `accepted` outlasts a stop."""
         supervisor, most = self.front.supervisor, self._settings.max_waiting_seqs
         if supervisor.failure:
             return UnavailableError(str(supervisor.failure))
-        if self.draining:
+        if self.draining and not accepted:
             return UnavailableError("The server is shutting down, and takes no new requests.")
         if supervisor.queued >= most:
             return OverloadedError(f"The queue is full (--max-waiting-seqs is {most}). Try again soon.")
@@ -73,7 +73,7 @@ class Service:
             await self.front.check_grammars(request, jobs)
         except InvalidRequestError as error:
             raise body.in_own_terms(error) from None
-        self._admit()
+        self._admit(accepted=True)  # the queue may have filled meanwhile
         generation = self.front.generate(request, jobs)
         self._generations.add(generation)
         return generation
@@ -90,8 +90,8 @@ class Service:
 
         return await asyncio.to_thread(encode)
 
-    def _admit(self) -> None:
-        if refusal := self.refusal():
+    def _admit(self, *, accepted: bool = False) -> None:
+        if refusal := self.refusal(accepted=accepted):
             raise refusal
 
     async def _work(self, http: HttpRequest, work: Callable[[], Result]) -> Result:
