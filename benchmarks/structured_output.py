@@ -27,7 +27,10 @@ def new_schema(fields: int = 0) -> dict[str, object]:
         "age": {"type": "integer", "minimum": 0},
         "role": {"enum": ["author", "editor", uuid.uuid4().hex]},
         "skills": {"type": "array", "items": {"type": "string", "maxLength": 40}},
-        **{f"field{index}": {"type": "string", "pattern": f"^[a-z]{{{index % 9},20}}{index}$"} for index in range(fields)},
+        **{
+            f"field{index}": {"type": "string", "pattern": f"^[a-z]{{{index % 9},20}}{index}$"}
+            for index in range(fields)
+        },
     }
     person = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
     return {"type": "array", "items": person, "minItems": 20}
@@ -58,7 +61,9 @@ def report_gaps(server: LocalServer, what: str, disturb: Callable[[], object]) -
         elif not thread.is_alive():
             break
     gaps = [1e3 * (later - earlier) for earlier, later in itertools.pairwise(times)]
-    print(f"{what}, {times[-1] - times[0]:.1f} s: median gap {statistics.median(gaps):.0f} ms, longest {max(gaps):.0f} ms")
+    print(
+        f"{what}, {times[-1] - times[0]:.1f} s: median gap {statistics.median(gaps):.0f} ms, longest {max(gaps):.0f} ms"
+    )
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
@@ -75,7 +80,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
         rounds = [[tokens_per_second(server, constrained=each) for each in (False, True)] for _ in range(ROUNDS)]
         plain, constrained = map(statistics.median, zip(*rounds, strict=True))
         ratios = " ".join(f"{second / first:.2f}" for first, second in rounds)
-        print(f"{STREAMS} streams: plain {plain:.0f} tokens/s, with schemas {constrained:.0f}. Ratio by round: {ratios}")
+        print(
+            f"{STREAMS} streams: plain {plain:.0f} tokens/s, with schemas {constrained:.0f}. Ratio by round: {ratios}"
+        )
 
 
 if __name__ == "__main__":
