@@ -74,6 +74,14 @@ def test_structured_output_under_its_new_and_its_old_name(llm):
         llm.generate("a", SamplingParams(structured_outputs=StructuredOutputsParams(regex="(")))
 
 
+def test_raw_text_has_no_reasoning_before_its_structure(tiny_model):
+    with LLM(tiny_model) as llm:
+        llm.get_tokenizer().chat_template = "{{ messages[0].content }}<think>"
+        params = SamplingParams.from_optional(n=None, guided_decoding=GuidedDecodingParams(choice=["a"], backend="x"))
+        [result] = llm.chat([{"role": "user", "content": "Hi"}], params)
+    assert (result.prompt, result.outputs[0].text) == ("Hi<think>", "a")
+
+
 def test_beams_hold_their_prompt_and_come_best_first(llm):
     [result] = llm.beam_search([{"prompt": "the"}], BeamSearchParams(beam_width=3, max_tokens=5, ignore_eos=True))
     scored = llm.generate([beam.tokens for beam in result.sequences], SamplingParams(prompt_logprobs=0))
@@ -93,6 +101,7 @@ def test_beams_hold_their_prompt_and_come_best_first(llm):
     [
         lambda tokenizer: (tokenizer.eos_token, tokenizer.bos_token_id, len(tokenizer), tokenizer.vocab_size),
         lambda tokenizer: (tokenizer.encode("é fox"), tokenizer(["a", "the"]).input_ids, tokenizer.tokenize(" dog")),
+        lambda tokenizer: tokenizer("1234", truncation=True, max_length=3).input_ids,
         lambda tokenizer: tokenizer.batch_decode([[0, 70, 270], [1]], skip_special_tokens=True),
         lambda tokenizer: (tokenizer.convert_tokens_to_ids("</s>"), tokenizer.convert_ids_to_tokens([0, 270])),
         lambda tokenizer: tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False),

@@ -39,7 +39,7 @@ def test_thinking_text_and_tools_make_a_round_trip(parrot):
     result = {
         "type": "tool_result",
         "tool_use_id": use.id,
-        "content": [{"type": "text", "text": "<say></think>Rain</say>"}],
+        "content": [{"type": "text", "text": "<say>Rain</say>"}],
     }
     messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     second = reply(parrot, messages, **asked)
@@ -53,6 +53,12 @@ def test_a_forced_tool_gets_valid_input(parrot, choice):
     message = reply(parrot, say("No"), tools=TOOLS, tool_choice=choice)
     jsonschema.validate(message.content[0].input, WEATHER)
     assert message.stop_reason == "tool_use"
+
+
+def test_slips_in_arguments_are_mended_and_worse_ones_are_kept_as_text(parrot):
+    assert reply(parrot, say(call(arguments='{"a": "\\d\n"}')), tools=TOOLS).content[0].input == {"a": "\\d\n"}
+    asked = {"model": parrot.model, "messages": say(call(arguments='{"a": b}')), "tools": TOOLS, "max_tokens": 99}
+    assert parrot.anthropic.messages.create(**asked).content[0].input == {"arguments": '{"a": b}'}
 
 
 def test_a_call_cut_short_keeps_its_whole_values(parrot):

@@ -68,6 +68,30 @@ def test_a_text_format_and_a_named_tool_are_enforced(parrot):
         jsonschema.validate(json.loads(text), WEATHER)
 
 
+def test_the_tools_of_a_coding_agent(parrot):
+    tools = [
+        {"type": "web_search"},
+        {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": ".*"}},
+        {"type": "namespace", "name": "mcp__sky__", "description": "", "tools": TOOLS},
+    ]
+    asked = {"input": say(call("patch", '{"input": "a\\nb"}') + call("mcp__sky__weather")), "tools": tools}
+    with parrot.client.responses.stream(model=parrot.model, **asked) as stream:
+        assert [event.input for event in stream if event.type == "response.custom_tool_call_input.done"] == ["a\nb"]
+    patch, weather = Response.model_validate(parrot.call("/v1/responses", asked)[1]).output
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", "a\nb")
+    assert (weather.namespace, weather.name, weather.arguments) == ("mcp__sky__", "weather", FORECAST)
+    result = {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "<say>Done</say>"}
+    assert respond(parrot, input=[*asked["input"], patch, weather, result], tools=tools).output_text == "Done"
+    assert parrot.log.count("hosted tool") == 1
+
+
+def test_truncation_drops_old_turns_and_keeps_the_instructions(parrot):
+    turns = [{"role": role, "content": "1" * 80} for role in ("user", "assistant") * 30]
+    response = respond(parrot, input=turns[:-1], instructions="<say>Kept</say>", truncation="auto")
+    assert response.output_text == "Kept"
+    assert 1536 - 200 < response.usage.input_tokens <= 1536
+
+
 def test_a_reply_cut_short_is_incomplete(parrot):
     response = respond(parrot, input="<say>12345</say>", max_output_tokens=3, top_logprobs=2)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
@@ -81,7 +105,7 @@ def test_a_reply_cut_short_is_incomplete(parrot):
     [
         ("previous_response_id", "resp_1"),
         ("background", True),
-        ("tools", [{"type": "web_search"}]),
+        ("tools", [{"type": "computer"}]),
         ("input", []),
         ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]),
         ("input", [{"type": "item_reference", "id": "1"}]),

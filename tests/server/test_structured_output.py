@@ -69,6 +69,15 @@ def test_patterns_choices_and_grammars(tiny_server, fields, pattern):
     assert len(set(texts)) > 1
 
 
+def test_what_constrains_nothing_is_no_obstacle(tiny_server):
+    path = {"type": "string", "format": "path", "maxLength": 3}
+    large = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    table = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False}
+    schema = {"type": "array", "prefixItems": [path, large, table], "items": False, "minItems": 3, "uniqueItems": False}
+    for text in choices(tiny_server, guided_json=schema):
+        jsonschema.validate(json.loads(text), schema)
+
+
 def test_a_plain_prompt_can_be_constrained(tiny_server):
     body = tiny_server.call("/v1/completions", {"prompt": ["a", "b"], "guided_choice": ["the fox"]})[1]
     assert [choice["text"] for choice in body["choices"]] == ["the fox"] * 2

@@ -93,6 +93,13 @@ def test_enforced_arguments_validate_whatever_the_model_wants(caller):
         jsonschema.validate(json.loads(calls[0][1]), WEATHER)
 
 
+def test_with_a_strict_tool_a_call_in_any_style_is_still_a_call(caller):
+    server, free, _ = caller
+    _, _, calls, reason = reply(server, f"\n{free}", tools=STRICT[:1], parallel_tool_calls=False)
+    assert (calls[0][0], reason) == ("weather", "tool_calls")
+    jsonschema.validate(json.loads(calls[0][1]), WEATHER)
+
+
 def test_text_around_calls_is_kept(parrot):
     assert reply(parrot, f"Wait.\n{call()}\nDone.", tools=TOOLS) == ("Wait.\n\nDone.", None, BOTH[:1], "tool_calls")
     assert reply(parrot, call(), tools=[]) == (call(), None, [], "stop")
@@ -136,6 +143,14 @@ def test_reasoning_is_split_off_when_the_model_is_asked_to_think(parrot):
     assert reply(parrot, "Yes", reasoning_effort="none") == ("Yes", None, [], "stop")
     usage = parrot.call("/v1/chat/completions", THINKING | {"messages": say("<think>Hm</think>Y")})[1]["usage"]
     assert usage["completion_tokens_details"]["reasoning_tokens"] == 4
+
+
+def test_an_answer_without_tags_is_not_taken_for_reasoning(parrot):
+    assert reply(parrot, " <b>Yes", THINKING) == (" <b>Yes", None, [], "stop")
+    assert reply(parrot, "\n<think>Hm</think>Yes", THINKING) == ("Yes", "Hm", [], "stop")
+    assert reply(parrot, FORECAST, THINKING | {"guided_json": WEATHER}) == (FORECAST, None, [], "stop")
+    text = f"<think>{call('time')}</think>\n\n{call()}"
+    assert reply(parrot, text, THINKING, tools=STRICT) == (None, call("time"), BOTH[:1], "tool_calls")
 
 
 def test_constraints_begin_after_reasoning(parrot):

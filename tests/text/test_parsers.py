@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from relight.text.parsers.reasoning import reasoning_format
 SCHEMAS = {
     "f": {"properties": {"a": {"type": "integer"}, "s": {"type": "string"}, "l": {"type": "array"}}},
     "g": {},
+    "h": {"properties": {"r": {"$ref": "#/$defs/r"}, "l": {"type": "array"}}, "$defs": {"r": {"enum": ["1"]}}},
 }
 F = ("f", {"a": 1, "s": 'é "}<\n', "l": [True, None]})
 G = ("g", {})
@@ -41,11 +43,23 @@ CALLS = [
     ("qwen3_coder", XML.replace("</parameter>\n", ""), "", [F]),
     (
         "qwen3_coder",
-        "<function=f><parameter=a>one</parameter><parameter=z>2</function>",
+        "<function=f><parameter=a>one</parameter><parameter=z>2</function>\n</function>",
         "",
-        [("f", {"a": "one", "z": "2"})],
+        [("f", {"a": "one", "z": "2</function>"})],
     ),
     ("pythonic", "[f(a=1, s='é \"}<\\n', l=[True, None]), g()]", "", [F, G]),
+    (
+        "qwen3_coder",
+        "<function=h><parameter=r>1</parameter><parameter=l>['x']\n</function>",
+        "",
+        [("h", {"r": "1", "l": ["x"]})],
+    ),
+    (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": {"s": "\\d\n\\\\", "l": [True, None]}}',
+        "",
+        [("f", {"s": "\\d\n\\", "l": [True, None]})],
+    ),
     ("pythonic", "[f(s=__import__('os').getpid())]", "", [("f", {"s": "__import__('os').getpid()"})]),
 ]
 PLAIN = [
@@ -144,7 +158,8 @@ def test_any_cut_gives_the_same_parts_and_no_text_is_lost(name, reasoning):
     rng = random.Random(f"{name} {reasoning}")
     for _ in range(400):
         text = mangled(rng, name)
-        expected = expecting(name, reasoning, required=rng.random() < 0.2)
+        enforcing = rng.choice([{}, {}, {}, {"required": True}, {"strict": frozenset("f")}])
+        expected = replace(expecting(name, reasoning, **enforcing), must_open=rng.random() < 0.5)
         parts, _ = whole = parse(expected, [text])
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 9)))
         assert parse(expected, text) == whole, text

@@ -65,6 +65,12 @@ class SamplingParams:
     detokenize: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     extra_args: dict[str, Any] | None = None
+    logits_processors: list[Any] | None = None
+
+    @classmethod
+    def from_optional(cls, **fields: Any) -> "SamplingParams":
+        """A field that is None takes its default, but for max_tokens."""
+        return cls(**{name: value for name, value in fields.items() if value is not None or name == "max_tokens"})
 
     def __post_init__(self) -> None:
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
@@ -76,8 +82,9 @@ class SamplingParams:
         self.truncate_prompt_tokens = checks.optional_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, -1)
         if self.truncate_prompt_tokens == 0:
             raise InvalidRequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
-        if self.extra_args:
-            raise InvalidRequestError("relight does not support extra_args, which are for plug-ins.", "extra_args")
+        for name in ("extra_args", "logits_processors"):
+            if getattr(self, name):
+                raise InvalidRequestError(f"relight does not support {name}, which are for plug-ins.", name)
 
     def clone(self) -> "SamplingParams":
         """The copy is checked again, in case a field has been changed."""

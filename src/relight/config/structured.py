@@ -27,6 +27,7 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = field(default=None, kw_only=True)
     disable_any_whitespace: bool = field(default=False, kw_only=True)
     disable_additional_properties: bool = field(default=False, kw_only=True)
+    backend: str | None = field(default=None, kw_only=True)  # no effect: llguidance enforces them all
 
     def __post_init__(self) -> None:
         name = "structured_outputs"

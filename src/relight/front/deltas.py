@@ -51,7 +51,7 @@ class DeltaMaker:
         """`reason` is the engine's. The delta may finish without one."""
         params, stops = self._params, self._stops
         self._tokens += 1
-        delta = Delta(self._index, "", [token_id], scores, reasoning_tokens=int(self.parser.in_reasoning))
+        delta = Delta(self._index, "", [token_id], scores)
         text = "" if reason == "stop" and not params.include_stop_str_in_output else self.detokenizer.add(token_id)
         text += self.detokenizer.flush() if reason else ""
         delta.text = stops.add(text, may_stop=self._tokens > params.min_tokens)
@@ -65,7 +65,9 @@ class DeltaMaker:
 
     def _parsed(self, delta: Delta) -> Delta:
         parser = self.parser
+        was_in_reasoning = parser.in_reasoning
         delta.parts = parser.add(delta.text, last=delta.finish_reason is not None)
+        delta.reasoning_tokens = int(was_in_reasoning or parser.in_reasoning)
         if parser.done and parser.cut_short:
             delta.finish_reason = "length"
         elif parser.done and parser.has_calls and delta.finish_reason != "length":

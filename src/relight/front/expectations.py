@@ -29,21 +29,28 @@ class Expectations:
         self._warned_of_tools = False
 
     def of_chat(self, chat: Chat, template: ChatTemplate, prompt: str, params: SamplingParams) -> Expectation:
-        form = self._reasoning_of(template)
+        if not chat.parsed:
+            return self.of_prompt(prompt, template, params, thinks=chat.variables.get("enable_thinking") is not False)
+        form, must_open = self._reasoning_of(template), False
         if chat.continue_final_message:
             thinks = reasoning.is_open(text_of(chat.messages[-1].get("content"), "content"))
         else:
             by_default = form != "qwen3" or chat.variables.get("enable_thinking") is not False
             thinks = reasoning.begins_in_reasoning(prompt, otherwise=by_default)
+            # A model may have the template of one that reasons, and not reason. Its answer must not be hidden.
+            must_open = self._reasoning_parser == "auto" and not reasoning.begins_in_reasoning(prompt, otherwise=False)
         formed = params.structured_outputs is not None
-        return Expectation(form if thinks else None, self._calling(chat, template), formed=formed)
+        return Expectation(form if thinks else None, self._calling(chat, template), formed=formed, must_open=must_open)
 
-    def of_prompt(self, ending: str, template: ChatTemplate | None, params: SamplingParams) -> Expectation:
-        """A plain prompt may not be a chat at all, so it takes more to assume that the model will reason."""
-        form = self._reasoning_of(template)
-        assumed = self._reasoning_parser != "auto" or params.thinking_token_budget is not None
-        thinks = reasoning.begins_in_reasoning(ending, otherwise=assumed)
-        return Expectation(form if thinks else None, formed=params.structured_outputs is not None)
+    def of_prompt(
+        self, ending: str, template: ChatTemplate | None, params: SamplingParams, *, thinks: bool = True
+    ) -> Expectation:
+        """Raw text keeps its reasoning, which would spoil a structure. So there is none unless it was asked for."""
+        asked = self._reasoning_parser != "auto" or params.thinking_token_budget is not None
+        thinks = asked and reasoning.begins_in_reasoning(ending, otherwise=thinks)
+        return Expectation(
+            self._reasoning_of(template) if thinks else None, formed=params.structured_outputs is not None
+        )
 
     def _detect_reasoning(self, template: ChatTemplate | None) -> ReasoningFormat | None:
         sample = ""

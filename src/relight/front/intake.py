@@ -68,6 +68,8 @@ class Intake:
             truncation = Truncation(fitting if kept == -1 else kept, request.truncation_side)
         if isinstance(source, Chat):
             template = prompter.template_for(source)
+            if source.drops_old_turns:
+                source = prompter.without_old_turns(source, params.max_tokens)
             text = template.render(source)
             expected = self._expectations.of_chat(source, template, text, params)
             yield prompter.prompt(text, bool(request.add_special_tokens), truncation, "messages"), expected

@@ -1,6 +1,8 @@
 """Turns texts and conversations into token ids that fit the model."""
 
+import bisect
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Integral
 from reprlib import repr as brief
@@ -13,6 +15,7 @@ from relight.text.chat_template import ChatTemplate, requested_template
 from relight.text.tokenizer import Tokenizer
 
 _UNREMARKABLE_CHARACTERS = 100_000  # a text this short is tokenized without first asking whether it could fit
+_REPLY_SHARE = 4  # dropping turns leaves one part in this many for a reply of no stated length
 _SPARE_TOKENS = 256  # between where a text is cut and the tokens that are kept, so that the cut changes none of them
 
 
@@ -68,6 +71,26 @@ class Prompter:
             raise self.too_long(f"the prompt has {len(token_ids)} tokens", param)
         self.check_ids(token_ids, param)
         return Prompt([int(token_id) for token_id in token_ids], text)
+
+    def without_old_turns(self, chat: Chat, max_tokens: int | None) -> Chat:
+        """Keeps the instructions, and as many of the last turns as leave room for the reply, or at least one."""
+        template, messages = self.template_for(chat), chat.messages
+        room = self.max_model_len - (max_tokens or self.max_model_len // _REPLY_SHARE)
+        starts = [at for at, message in enumerate(messages) if message["role"] == "user"]
+
+        def from_turn(start: int) -> Chat:
+            instructions = [each for each in messages[:start] if each["role"] in ("system", "developer")]
+            return replace(chat, messages=[*instructions, *messages[start:]])
+
+        def fits(start: int) -> bool:
+            text = template.render(from_turn(start))
+            return (
+                len(text) <= room * self.tokenizer.longest_token and len(self.encode(text, False, "messages")) <= room
+            )
+
+        if not starts or fits(0):
+            return chat
+        return from_turn(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
     def check_ids(self, token_ids: Iterable[int], param: str) -> None:
         for token_id in token_ids:

@@ -17,6 +17,8 @@ class Chat(Conversation):
     named_tool: str | None = None  # the one that must be called, once
     parallel_tool_calls: bool = True
     thinks_unless_told: bool = True  # if the template lets the model choose
+    parsed: bool = True  # into reasoning, content and calls. Otherwise the reply is raw text
+    drops_old_turns: bool = False  # rather than be refused as too long
 
 
 @dataclass(kw_only=True)

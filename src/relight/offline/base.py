@@ -69,7 +69,8 @@ def prompt_request(
 ) -> Request:
     salt = ""
     if isinstance(prompt, Mapping):
-        if others := sorted(map(str, prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"})):
+        given = {key for key, value in prompt.items() if value is not None}
+        if others := sorted(map(str, given - {"prompt", "prompt_token_ids", "cache_salt"})):
             raise InvalidRequestError(f"relight does not support {', '.join(others)} in a prompt.", "prompt")
         salt = checks.text("cache_salt", prompt.get("cache_salt") or "")
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))

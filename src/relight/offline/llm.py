@@ -79,7 +79,7 @@ class LLM(Offline):
             chat = Chat(
                 messages=each,
                 tools=tools,
-                tool_choice="none",
+                parsed=False,
                 template=chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -95,8 +95,9 @@ class LLM(Offline):
         params: BeamSearchParams,
         lora_request: None = None,
         use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
-        """The best beams of each prompt, the best first."""
+        """The best beams of each prompt, the best first. `max_num_seqs` limits the concurrency."""
         refuse_lora(lora_request)
         if not isinstance(params, BeamSearchParams):
             raise InvalidRequestError("params must be a BeamSearchParams.", "params")

@@ -8,6 +8,7 @@ from typing import Any
 from relight.errors import InvalidRequestError
 from relight.front.prompts import Prompter
 from relight.front.request import Chat
+from relight.text.chat_template import requested_template
 
 
 class Encoding(dict[str, Any]):
@@ -25,7 +26,6 @@ class PublicTokenizer:
 
     def __init__(self, prompter: Prompter) -> None:
         self._prompter, self._inner = prompter, prompter.tokenizer
-        self.chat_template = prompter.template.source if prompter.template else None
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
@@ -34,12 +34,28 @@ class PublicTokenizer:
     def __len__(self) -> int:
         return len(self._vocabulary)
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
-        rows = [self.encode(each, add_special_tokens) for each in ([text] if isinstance(text, str) else text)]
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        add_special_tokens: bool = True,
+        truncation: bool = False,
+        max_length: int | None = None,
+    ) -> Encoding:
+        texts = [text] if isinstance(text, str) else text
+        rows = [self.encode(each, add_special_tokens, truncation, max_length) for each in texts]
         masks = [[1] * len(row) for row in rows]
         if isinstance(text, str):
             return Encoding(input_ids=rows[0], attention_mask=masks[0])
         return Encoding(input_ids=rows, attention_mask=masks)
+
+    @property
+    def chat_template(self) -> str | None:
+        """Setting it also changes the template of `LLM.chat`."""
+        return self._prompter.template.source if self._prompter.template else None
+
+    @chat_template.setter
+    def chat_template(self, source: str) -> None:
+        self._prompter.template = requested_template(source, self._inner)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -52,18 +68,26 @@ class PublicTokenizer:
     def get_vocab(self) -> dict[str, int]:
         return dict(self._vocabulary)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._prompter.encode(text, add_special_tokens, "text")
+    def encode(
+        self, text: str, add_special_tokens: bool = True, truncation: bool = False, max_length: int | None = None
+    ) -> list[int]:
+        token_ids = self._prompter.encode(text, add_special_tokens, "text")
+        return token_ids[: max_length or self._prompter.max_model_len] if truncation else token_ids
 
     def tokenize(self, text: str) -> list[str]:
         return [self._inner.piece(token_id) for token_id in self.encode(text, add_special_tokens=False)]
 
-    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+    def decode(
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+    ) -> str:
+        if clean_up_tokenization_spaces:
+            name = "clean_up_tokenization_spaces"
+            raise InvalidRequestError(f"This tokenizer does not support {name}.", name)
         many = [token_ids] if isinstance(token_ids, Integral) else token_ids
         return self._inner.decode([int(each) for each in many], skip_special_tokens=skip_special_tokens)
 
-    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(each, skip_special_tokens) for each in sequences]
+    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
+        return [self.decode(each, skip_special_tokens, **options) for each in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if isinstance(tokens, str):

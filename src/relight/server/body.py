@@ -17,6 +17,7 @@ MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 128
 # Decoding holds the GIL, and these keep that short.
 MAX_VALUES, MAX_CONTAINERS = 2_000_000, 200_000
+_DIAGNOSED_BYTES = 1 << 20  # searching a larger bad body would stall the streams
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -65,7 +66,7 @@ async def read_json(request: Request) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
-        if field := _field_with_lone_surrogate(body):
+        if len(body) <= _DIAGNOSED_BYTES and (field := _field_with_lone_surrogate(body)):
             raise InvalidRequestError(f"{field} holds half of a character (a lone surrogate).", field) from None
         raise InvalidRequestError(f"The body is not a valid JSON object: {error}.") from None
     return {name: value for name, value in fields.items() if value is not None}

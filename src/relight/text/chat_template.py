@@ -66,7 +66,7 @@ class ChatTemplate:
         variables = {**given, **chat.variables} | {name: value for name, value in given.items() if value}
         variables["add_generation_prompt"] = chat.add_generation_prompt
         errors = []
-        for messages in renditions(chat.messages, source):
+        for messages in renditions(chat, source):
             if chat.continue_final_message:
                 messages[-1] = messages[-1] | {"content": (messages[-1]["content"] or "") + _END_OF_MESSAGE}
             try:

@@ -10,7 +10,7 @@ import msgspec
 from relight.config.structured import StructuredOutputsParams
 from relight.errors import InvalidRequestError
 from relight.messages import GrammarPart, GrammarSource
-from relight.text.parsers.output import Calling, Expectation
+from relight.text.parsers.output import BLANKS, Calling, Expectation
 from relight.text.parsers.reasoning import AFTER_THINKING, THINK, THINK_END
 from relight.text.schemas import arguments_schema, read_schema, schema_text
 
@@ -41,8 +41,11 @@ def build_grammar(
         answers += _calls(rules, calling, beside_content=bool(answers))
     reasoning = ""
     if expected.reasoning:
-        opening = f"<[{special[THINK]}]>? " if THINK in special else ""
-        reasoning = f"{opening}{rules.through(THINK_END)} {_quoted(AFTER_THINKING)} "
+        reasoning = f"{rules.through(THINK_END)} {_quoted(AFTER_THINKING)} "
+        if expected.must_open:
+            reasoning = f"({rules.through(THINK, before='')} {reasoning})? "
+        elif THINK in special:
+            reasoning = f"<[{special[THINK]}]>? {reasoning}"
     return rules.source(reasoning + rules.choice(answers))
 
 
@@ -78,10 +81,10 @@ class _Rules:
             if piece
         )
 
-    def through(self, marker: str) -> str:
-        """Any text, up to and including the first marker."""
-        spelled = self._define("rule", f"TEXT {_quoted(marker)}", "[lazy]")
-        return f"({spelled} | TEXT <[{self._special_ids[marker]}]>)" if marker in self._special_ids else spelled
+    def through(self, marker: str, before: str = "TEXT") -> str:
+        """Text up to and including the first marker. Once that has come, it can't count as free text."""
+        spelled = self._define("rule", f"{before} {_quoted(marker)}", "[lazy]")
+        return f"({spelled} | {before} <[{self._special_ids[marker]}]>)" if marker in self._special_ids else spelled
 
     def _define(self, kind: str, definition: str, attributes: str = "") -> str:
         key = f"{kind}{attributes}: {definition}"
@@ -140,11 +143,14 @@ def _calls(rules: _Rules, calling: Calling, *, beside_content: bool) -> list[str
             options.append(f"{rules.literal(head, as_json=as_json)} {rules.part('json', schema_text(schema, 'tools'))}")
         return f"{rules.choice(options)} {rules.literal(layout.tail)}"
 
-    first = one_of(calling.first_heads, as_json=beside_content and not layout.marker)
     later = f"({one_of(calling.later_heads)})*" if calling.parallel else ""
-    calls = f"{first} {later} {rules.literal(layout.closer)}"
+    rest = f"{later} {rules.literal(layout.closer)}"
+    first = one_of(calling.first_heads, as_json=beside_content and not layout.marker)
     if calling.required or beside_content:
-        return [f"{rules.literal(layout.marker)} {calls}"]
-    if layout.marker:
-        return [f"{rules.through(layout.marker)} {calls}", "TEXT"]
-    return [calls, rules.terminal(f"TEXT & ~(({' | '.join(map(_quoted, calling.first_heads))}) TEXT)")]
+        return [f"{rules.literal(layout.marker)} {first} {rest}"]
+    # However the model opens a call, it must go on as the layout says.
+    openings = [f"{rules.through(marker)} {first}" for marker in calling.format.markers]
+    if bare := calling.format.bare:
+        heads = {head.removeprefix(bare): name for head, name in calling.first_heads.items()}
+        openings.append(f"{rules.through(bare, before=f'/{BLANKS.pattern}/')} {one_of(heads)}")
+    return [f"{rules.choice(openings)} {rest}", "TEXT"]

@@ -8,10 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from relight.errors import InvalidRequestError
+from relight.text import turns
 
 Json = dict[str, Any]
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_TEXT_KEYS = dict.fromkeys(_TEXT_TYPES, "text") | {"refusal": "refusal"}  # by a part's type
+# Where a part of each type has its text.
+_TEXT_KEYS = dict.fromkeys(_TEXT_TYPES, "text") | {
+    "refusal": "refusal",
+    "thinking": "thinking",
+    "tool_reference": "tool_name",
+}
 _TESTS_FOR_NULL = re.compile(r"""content["']?\]?\s+is\s+none""")
 _NINE_CHARACTERS = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -26,24 +32,38 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
+    translated: bool = False  # from a dialect with other rules for turns, so they may be rearranged to suit a template
 
 
-def renditions(messages: Sequence[Mapping[str, Any]], template: str) -> Iterator[list[Json]]:
-    """The messages in each form that is worth trying, the likeliest first.
-
-    Most templates take a call's arguments as an object, and some fail on broken ones that are still text. A few take
-    only text.
-    """
-    if not messages:
+def renditions(chat: Conversation, template: str) -> Iterator[list[Json]]:
+    """The messages in each form that is worth trying, the most faithful first."""
+    if not chat.messages:
         raise InvalidRequestError("messages must not be empty.", "messages")
-    plain = [_plain_message(message, f"messages[{index}]", template) for index, message in enumerate(messages)]
-    for form in (_parsed, _object, _text) if any("tool_calls" in message for message in plain) else (_parsed,):
-        yield [
-            message | {"tool_calls": [_with_arguments(call, form) for call in message["tool_calls"]]}
-            if "tool_calls" in message
-            else message
-            for message in plain
-        ]
+    plain = [_plain_message(message, f"messages[{index}]", template) for index, message in enumerate(chat.messages)]
+    if chat.translated or any(message["role"] == "developer" for message in chat.messages):
+        plain = turns.with_one_system_prompt(plain)
+    yield from _call_forms(plain, template)
+    if (rearranged := list(turns.one_call_a_turn(turns.alternating(plain) if chat.translated else plain))) != plain:
+        yield from _call_forms(rearranged, template)
+
+
+def _call_forms(messages: list[Json], template: str) -> Iterator[list[Json]]:
+    """Most templates take a call's arguments as an object, and some fail on broken ones that are still text. A few take
+    only text. Some know a turn with calls by its null content, and others fail on that.
+    """
+    if not any("tool_calls" in message for message in messages):
+        yield messages[:]
+        return
+    for no_content in (None, "") if _TESTS_FOR_NULL.search(template) else ("",):
+        for form in (_parsed, _object, _text):
+            yield [
+                message
+                | {"content": message["content"] or no_content}
+                | {"tool_calls": [_with_arguments(call, form) for call in message["tool_calls"]]}
+                if "tool_calls" in message
+                else message
+                for message in messages
+            ]
 
 
 def text_of(content: object, where: str, param: str = "messages") -> str:
@@ -63,6 +83,8 @@ def _part_text(part: object, where: str, param: str) -> str:
         kind = str(part.get("type", "text"))
         if kind in _TEXT_KEYS and isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             return text
+        if kind == "document" and isinstance(source := part.get("source"), Mapping) and source.get("type") == "text":
+            return text_of(source.get("data"), where, param)
     raise InvalidRequestError(f"{where} has a part of type {kind[:40]!r} with no text. relight takes only text.", param)
 
 
@@ -79,8 +101,6 @@ def _plain_message(message: object, where: str, template: str) -> Json:
         plain["reasoning"] = plain["reasoning_content"] = text_of(reasoning, f"{where}.reasoning")
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = _checked_calls(calls, where)
-        if not plain["content"] and _TESTS_FOR_NULL.search(template):
-            plain["content"] = None
     return _with_short_ids(plain) if "[TOOL_CALLS]" in template else plain
 
 

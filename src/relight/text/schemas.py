@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from relight.config.structured import StructuredOutputsParams
@@ -15,6 +15,15 @@ _LONGEST_WHITESPACE = 24
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_NO_CONSTRAINTS = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+# To a validator, any other format is only a note.
+_STANDARD_FORMATS = (
+    *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6"),
+    *("uri", "uri-reference", "uri-template", "iri", "iri-reference", "uuid", "regex"),
+    *("json-pointer", "relative-json-pointer"),
+)
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
+_LARGEST_BOUND = 2**53 - 1  # the compiler holds bounds as doubles
 
 Schema = dict[str, Any]
 
@@ -46,7 +55,8 @@ def arguments_schema(parameters: Mapping[str, Any], param: str) -> Schema:
 
 def schema_text(schema: Schema, param: str, options: StructuredOutputsParams | None = None) -> str:
     if options and options.disable_additional_properties:
-        schema = _closed_throughout(schema)
+        schema = _throughout(schema, _closed)
+    schema = _throughout(schema, _enforceable)
     # This replaces any of the request's own, which could tell the compiler to skip what it can't enforce.
     settings = {"lenient": False} | _whitespace(options)
     try:
@@ -86,15 +96,28 @@ def _closed(schema: Schema) -> Schema:
     return schema | {"additionalProperties": False} if all(str(each) in named for each in required) else schema
 
 
-def _closed_throughout(schema: Any) -> Any:
+def _enforceable(schema: Schema) -> Schema:
+    """Pydantic and Zod write things that the compiler refuses, but that constrain nothing. Nothing new gets through."""
+    result = {
+        keyword: value
+        for keyword, value in schema.items()
+        if (keyword, value) not in _NO_CONSTRAINTS and (keyword != "format" or value in _STANDARD_FORMATS)
+    }
+    for keyword, sign in _BOUNDS.items():
+        if isinstance(bound := result.get(keyword), int) and sign * bound > _LARGEST_BOUND:
+            result[keyword] = sign * _LARGEST_BOUND
+    return result
+
+
+def _throughout(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     if isinstance(schema, list):
-        return [_closed_throughout(each) for each in schema]
+        return [_throughout(each, change) for each in schema]
     if not isinstance(schema, Mapping):
         return schema
     result = dict(schema)
     for keyword, value in schema.items():
         if keyword in _SUBSCHEMAS:
-            result[keyword] = _closed_throughout(value)
+            result[keyword] = _throughout(value, change)
         elif keyword in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
-            result[keyword] = {name: _closed_throughout(each) for name, each in value.items()}
-    return _closed(result)
+            result[keyword] = {name: _throughout(each, change) for name, each in value.items()}
+    return change(result)

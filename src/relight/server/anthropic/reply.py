@@ -93,24 +93,24 @@ class MessagesReply(BlockReply):
         if block.kind == "reasoning":
             self._send("content_block_delta", index=index, delta={"type": "signature_delta", "signature": _SIGNATURE})
         self._send("content_block_stop", index=index)
-        self._message.content.append(_block(block, text, _SIGNATURE))
+        self._message.content.append(_block(block, text, _SIGNATURE, cut_short=cut_short))
 
 
-def _block(block: Part, text: str, signature: str) -> Json:
+def _block(block: Part, text: str, signature: str, *, cut_short: bool = False) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.text, "input": _input(text)}
+        return {"type": "tool_use", "id": block.call_id, "name": block.text, "input": _input(text, cut_short)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": signature}
     return {"type": "text", "text": text}
 
 
-def _input(arguments: str) -> Json:
+def _input(arguments: str, cut_short: bool) -> Json:
     """It must be an object. Of arguments that were cut short, it keeps the whole values, as the SDKs do in a stream."""
     with contextlib.suppress(ValueError, RecursionError):
         return msgspec.json.decode(arguments, type=Json)
     closers = ""
     cuts: list[tuple[int, str]] = []
-    for token in _JSON_TOKEN.finditer(arguments):
+    for token in _JSON_TOKEN.finditer(arguments if cut_short else ""):
         if token[0] in _CLOSERS:
             closers = _CLOSERS[token[0]] + closers
         elif token[0] in ("}", "]"):

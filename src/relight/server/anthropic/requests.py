@@ -87,8 +87,11 @@ class MessagesRequest(GenerationBody, kw_only=True):
             "output_config": self.output_config and self.output_config.format,
             "output_format": self.output_format,
         }
+        chat = chat_of(self)
+        if chat.continue_final_message and any(formats.values()):
+            raise InvalidRequestError("An output format can't go on from a final assistant message.", "messages")
         request = self._request(
-            chat_of(self),
+            chat,
             defaults,
             {name: {"json": each.schema} if each else None for name, each in formats.items()},
             max_tokens=self.max_tokens,
@@ -125,6 +128,7 @@ def chat_of(body: MessagesRequest | CountTokensRequest) -> Chat:
         add_generation_prompt=not prefilled,
         continue_final_message=prefilled,
         thinks_unless_told=False,
+        translated=True,
         variables=variables | body.chat_template_kwargs,
     )
 

@@ -1,5 +1,7 @@
 """The routes under /v1/messages."""
 
+import asyncio
+
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,7 +24,7 @@ def endpoints(service: Service) -> list[Endpoint]:
         return MessagesReply(body, await service.start(request, body), service.names[0]).response(body)
 
     async def count(request: Request) -> Response:
-        chat = chat_of(await service.read(request, CountTokensRequest))
+        chat = await asyncio.to_thread(chat_of, await service.read(request, CountTokensRequest))
         return json_response(TokenCount(len(await service.tokenize(chat, add_special_tokens=False))))
 
     return [

@@ -16,6 +16,7 @@ from relight.server.fields import Json
 from relight.server.openai.chat import token_logprob
 from relight.server.openai.shapes import TokenLogprob
 from relight.server.responses.requests import FunctionChoice, ReasoningOptions, ResponsesRequest, TextOptions
+from relight.server.responses.tools import Tool, free_text, function_name, read_tools
 from relight.text.parsers.parts import Part
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -81,6 +82,7 @@ class ResponsesReply(BlockReply):
         used = {"model": model_name, "temperature": params.temperature, "top_p": params.top_p}
         echoed: Json = {name: getattr(body, name) for name in _ECHOED} | used
         self._response = ResponseObject(id=generation.request.id, created_at=int(time.time()), **echoed)
+        self._tools = {function_name(tool.identity): tool for tool in read_tools(body.tools)}
         self._numbers = count()
         self._item_id = ""
         self._logprobs: list[TokenLogprob] = []  # of the open block
@@ -131,12 +133,16 @@ class ResponsesReply(BlockReply):
         logprobs, self._unplaced = self._unplaced, []
         self._logprobs += logprobs
         scored = {"logprobs": logprobs} if block.kind == "content" else {}
-        self._send(f"{_TEXT_EVENTS[block.kind]}.delta", **self._place(block), delta=text, **scored)
+        if not self._is_custom(block):  # its text is known only once the JSON around it has ended
+            self._send(f"{_TEXT_EVENTS[block.kind]}.delta", **self._place(block), delta=text, **scored)
 
     def close_block(self, block: Part, text: str, *, cut_short: bool) -> None:
         done, place, content = f"{_TEXT_EVENTS[block.kind]}.done", self._place(block), self._content(block, text)
-        if block.kind == "call":
-            self._send(done, **place, name=block.text, arguments=text)
+        if self._is_custom(block):
+            self._send("response.custom_tool_call_input.delta", **place, delta=free_text(text))
+            self._send("response.custom_tool_call_input.done", **place, input=free_text(text))
+        elif block.kind == "call":
+            self._send(done, **place, name=self._tool(block).identity["name"], arguments=text)
         else:
             self._send(done, **place, **{key: content[key] for key in ("text", "logprobs") if key in content})
             self._send("response.content_part.done", **place, part=content)
@@ -146,6 +152,13 @@ class ResponsesReply(BlockReply):
 
     def _send(self, kind: str, **fields: object) -> None:
         super()._send(kind, sequence_number=next(self._numbers), **fields)
+
+    def _tool(self, call: Part) -> Tool:
+        """A model may call one that doesn't exist."""
+        return self._tools.get(call.text) or Tool({}, {"name": call.text})
+
+    def _is_custom(self, block: Part) -> bool:
+        return block.kind == "call" and self._tool(block).custom
 
     def _place(self, block: Part) -> Json:
         place = {"item_id": self._item_id, "output_index": len(self._response.output)}
@@ -159,7 +172,10 @@ class ResponsesReply(BlockReply):
     def _item(self, block: Part, text: str, status: str, content: list[Json]) -> Json:
         shared = {"id": self._item_id, "status": status}
         if block.kind == "call":
-            return {"type": "function_call", **shared, "call_id": block.call_id, "name": block.text, "arguments": text}
+            call = {**shared, "call_id": block.call_id, **self._tool(block).identity}
+            if self._is_custom(block):
+                return {"type": "custom_tool_call", **call, "input": free_text(text)}
+            return {"type": "function_call", **call, "arguments": text}
         if block.kind == "reasoning":
             return {"type": "reasoning", **shared, "summary": [], "content": content}
         return {"type": "message", **shared, "role": "assistant", "content": content}

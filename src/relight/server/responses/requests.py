@@ -7,7 +7,8 @@ from msgspec import Struct, field
 
 from relight.errors import InvalidRequestError
 from relight.front.request import Chat, Request
-from relight.server.fields import Effort, GenerationBody, Json, Positive, effort_variables, function_tool
+from relight.server.fields import Effort, GenerationBody, Json, Positive, effort_variables
+from relight.server.responses.tools import function_name, read_tools
 from relight.text.conversation import text_of
 
 
@@ -34,7 +35,7 @@ class TextOptions(Struct):
 
 
 class FunctionChoice(Struct):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
 
@@ -71,10 +72,12 @@ class ResponsesRequest(GenerationBody, kw_only=True):
         choice = self.tool_choice
         chat = Chat(
             messages=self._messages(),
-            tools=[_tool(each) for each in self.tools] or None,
+            tools=[each.function for each in read_tools(self.tools)] or None,
             tool_choice=choice if isinstance(choice, str) else "required",
             named_tool=None if isinstance(choice, str) else choice.name,
             parallel_tool_calls=self.parallel_tool_calls,
+            translated=True,
+            drops_old_turns=self.truncation == "auto",
             variables=effort_variables(self.reasoning.effort if self.reasoning else None) | self.chat_template_kwargs,
         )
         return self._request(
@@ -83,7 +86,6 @@ class ResponsesRequest(GenerationBody, kw_only=True):
             {"text": self.text.format.form() if self.text.format else None},
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None,
-            truncate_prompt_tokens=-1 if self.truncation == "auto" else None,
         )
 
     def _messages(self) -> list[Json]:
@@ -104,17 +106,18 @@ def _message(item: Json, where: str) -> Json:
     match item.get("type") or "message":
         case "message" if isinstance(item.get("role"), str) and item["role"]:
             return {"role": item["role"], "content": text_of(item.get("content"), f"{where}.content", "input")}
-        case "function_call" if isinstance(item.get("name"), str):
-            function = {"name": item["name"], "arguments": item.get("arguments")}
+        case "function_call" | "custom_tool_call" if isinstance(item.get("name"), str):
+            arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
+            function = {"name": function_name(item), "arguments": arguments}
             call = {"id": item.get("call_id"), "type": "function", "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case "function_call_output":
+        case "function_call_output" | "custom_tool_call_output":
             output = text_of(item.get("output"), f"{where}.output", "input")
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
         case "reasoning":
             thoughts = text_of(item.get("content") or item.get("summary"), f"{where}.content", "input")
             return {"role": "assistant", "content": "", "reasoning": thoughts}
-        case "message" | "function_call":
+        case "message" | "function_call" | "custom_tool_call":
             raise InvalidRequestError(f"{where} needs a role if it is a message, and a name if it is a call.", "input")
         case kind:
             raise InvalidRequestError(f"{where} has the type {kind!r:.60}, which relight does not support.", "input")
@@ -124,10 +127,3 @@ def _merge(turn: Json, more: Json) -> None:
     """The items of one reply are one message to a chat template."""
     turn["content"] = "\n".join(filter(None, (turn["content"], more["content"])))
     turn.setdefault("tool_calls", []).extend(more.get("tool_calls", ()))
-
-
-def _tool(tool: Json) -> Json:
-    """One of another type is left for the front to refuse."""
-    if tool.get("type") != "function" or "function" in tool:
-        return tool
-    return function_tool(*map(tool.get, ("name", "description", "parameters", "strict")))

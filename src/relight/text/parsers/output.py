@@ -1,6 +1,7 @@
 """Reads one reply: first its reasoning, and then its content and tool calls."""
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,6 +10,8 @@ from relight.text.parsers.formats import CallFormat
 from relight.text.parsers.parts import Part
 from relight.text.parsers.reasoning import AFTER_THINKING, THINK, THINK_END, ReasoningFormat
 from relight.text.parsers.scanner import Scanner, Wait
+
+BLANKS = re.compile(r"[ \n\t]*")  # may come before a bare call that a grammar enforces
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Expectation:
     reasoning: ReasoningFormat | None = None  # only if it begins in reasoning
     calling: Calling | None = None
     formed: bool = field(default=False, kw_only=True)  # its content has a structure to keep to
+    must_open: bool = field(default=False, kw_only=True)  # without an opening tag, it has no reasoning after all
 
     @property
     def enforced(self) -> bool:
@@ -62,7 +66,7 @@ class OutputParser:
                 self._scanner, self._parts, calling.schemas, calling.format.new_id, calling.parallel
             )
         self._held_whitespace, self._has_content = "", False
-        self.in_reasoning = expected.reasoning is not None
+        self.in_reasoning = expected.reasoning is not None and not expected.must_open
         self.done = False  # it wants no more text
         self._steps = self._read()
 
@@ -98,7 +102,15 @@ class OutputParser:
         scanner, expected = self._scanner, self._expected
         lenient = expected.reasoning == "qwen3" and not expected.enforced
         ends = (THINK_END, "<tool_call>") if lenient and expected.calling else (THINK_END,)
-        yield from scanner.literal(THINK)
+        scanner.mark()
+        if not expected.enforced:
+            yield from scanner.whitespace()
+        if not (yield from scanner.literal(THINK)):
+            scanner.rewind()
+            if expected.must_open:
+                return
+        scanner.take_marked()
+        self.in_reasoning = True
         end = yield from scanner.until(ends, lambda text: self._parts.append(Part("reasoning", text)))
         self.in_reasoning = False
         if end == THINK_END:
@@ -127,10 +139,7 @@ class OutputParser:
     def _read_enforced(self, calling: Calling, reader: CallReader) -> Wait[None]:
         """Mirrors the grammar, so that nothing counts as a call that the grammar didn't check."""
         scanner, layout = self._scanner, calling.format.layout
-        if layout.marker and not self._expected.formed:
-            yield from scanner.until((layout.marker,), self._content)
-        scanner.mark()
-        heads = calling.first_heads if (yield from scanner.literal(layout.marker)) is not None else {}
+        heads = calling.first_heads if (yield from self._open_calls(calling)) else {}
         while (head := (yield from scanner.literal(*heads))) and (yield from scanner.peek()) == "{":
             yield from reader.json_arguments(heads[head])
             if (yield from scanner.literal(layout.tail)) is not None:
@@ -140,6 +149,18 @@ class OutputParser:
             scanner.mark()
         self._content(scanner.take_marked())
         yield from scanner.until((), self._content)
+
+    def _open_calls(self, calling: Calling) -> Wait[bool]:
+        """Reads up to the first call's head, if there is one, and leaves its marker marked."""
+        scanner, form = self._scanner, calling.format
+        if calling.required or self._expected.formed:
+            scanner.mark()
+            return (yield from scanner.literal(form.layout.marker)) is not None
+        self._content((yield from scanner.span(BLANKS)))
+        bare = form.bare and (yield from scanner.peek()) == form.bare
+        marker = "" if bare else (yield from scanner.until(form.markers, self._content))
+        scanner.mark()
+        return marker is not None and (yield from scanner.literal(marker)) is not None
 
     def _content(self, text: str) -> None:
         if self._reader:

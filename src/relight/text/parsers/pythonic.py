@@ -35,7 +35,7 @@ def _read_call(reader: CallReader) -> Wait[bool]:
         begun = True
         scanner.mark()
         yield from _skip_expression(scanner)
-        reader.arguments(_as_json(scanner.take_marked().strip()))
+        reader.arguments(python_to_json(scanner.take_marked().strip()))
         yield from scanner.literal(",")
         scanner.mark()
     if not begun:
@@ -64,7 +64,7 @@ class _JsonNames(ast.NodeTransformer):
         return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
-def _as_json(source: str) -> str:
+def python_to_json(source: str) -> str:
     """Nothing is evaluated. What isn't a constant is passed on as its text."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes that Python doesn't know

@@ -7,13 +7,14 @@ from typing import Any
 import msgspec
 
 from relight.text.parsers.calls import NAME, CallReader, to_json
+from relight.text.parsers.pythonic import python_to_json
 from relight.text.parsers.scanner import Wait
 
 FUNCTION = "<function="
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _KEY = re.compile(r"[^<>\n]*")
-# A model may leave out a parameter's closing tag.
-_VALUE_ENDS = [newline + tag for tag in (_PARAMETER_END, _PARAMETER, "</function>") for newline in ("\n", "")]
+# A model may leave out a parameter's closing tag. In the middle of a line, the other tags are part of the value.
+_VALUE_ENDS = [_PARAMETER_END, *(f"\n{tag}" for tag in (_PARAMETER_END, _PARAMETER, "</function>"))]
 _JSON_TYPES = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -32,7 +33,7 @@ def read_function(reader: CallReader) -> Wait[bool]:
         return False
     reader.begin(name)
     reader.arguments("{")
-    properties, separator = reader.schemas.get(name, {}).get("properties"), ""
+    schema, separator = reader.schemas.get(name, {}), ""
     scanner.mark()
     while (tag := (yield from scanner.symbol(_PARAMETER, "</function>", "</tool_call>"))) == _PARAMETER:
         key = yield from scanner.span(_KEY)
@@ -41,7 +42,7 @@ def read_function(reader: CallReader) -> Wait[bool]:
         scanner.take_marked()
         yield from scanner.literal("\n")
         reader.arguments(f"{separator}{to_json(key)}: ")
-        if not (yield from _read_value(reader, _types(properties.get(key)) if isinstance(properties, dict) else set())):
+        if not (yield from _read_value(reader, _types(_member(schema, "properties", key), schema))):
             return False
         yield from scanner.literal("\n")
         yield from scanner.literal(_PARAMETER_END)
@@ -73,17 +74,26 @@ def _converted(text: str, types: set[str]) -> str:
     try:
         value = msgspec.json.decode(bare)
     except (ValueError, RecursionError):
-        return to_json(text)
+        return python_to_json(bare) if bare.startswith(("[", "{")) and "string" not in types else to_json(text)
     fits = _JSON_TYPES.get(type(value), set()) & types or (value is None and "string" not in types)
     return bare if fits else to_json(text)
 
 
-def _types(schema: Any) -> set[str]:
+def _member(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
     if not isinstance(schema, Mapping):
         return set()
+    if isinstance(reference := schema.get("$ref"), str):
+        # Only one is followed, because they may form a ring.
+        return _types(_member(root, *reference.split("/")[1:]), {}) or _ANY_TYPE
     if isinstance(declared := schema.get("type"), str | list):
         return {declared} if isinstance(declared, str) else set(map(str, declared))
     if isinstance(values := schema.get("enum"), list):
         return set().union(*(_JSON_TYPES.get(type(value), {"string"}) for value in values))
     options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    return set().union(*map(_types, options)) if isinstance(options, list) else _ANY_TYPE
+    return set().union(*(_types(each, root) for each in options)) if isinstance(options, list) else _ANY_TYPE

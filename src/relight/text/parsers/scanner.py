@@ -4,6 +4,7 @@ Each method is a generator that yields when it needs more text, and decides noth
 can't depend on how the text was cut.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
@@ -16,7 +17,9 @@ Sink = Callable[[str], object]
 
 _WHITESPACE = re.compile(r"\s*")
 _STRING_BODIES = {quote: re.compile(rf"(?:[^\\{quote}]+|\\.)*+", re.DOTALL) for quote in "\"'"}
-_JSON_FILLER = re.compile(r'[^"{}\[\]<]*')
+_JSON_FILLER = re.compile(r'[^"{}\[\]<TFN]*')
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_ESCAPE_OR_CONTROL = re.compile(r"\\.|[\x00-\x1f]", re.DOTALL)
 _JSON_SCALAR = re.compile(r"[\w.+-]*")
 
 
@@ -39,6 +42,11 @@ class Scanner:
     def take_marked(self) -> str:
         mark, self._mark = self._mark, None
         return "" if mark is None else self._text[mark : self._at]
+
+    def rewind(self) -> None:
+        """Unreads what is marked."""
+        unread = len(self.take_marked())
+        self._at -= unread
 
     def peek(self) -> Wait[str]:
         """The next character, or "" at the end."""
@@ -96,16 +104,22 @@ class Scanner:
             yield
 
     def json_value(self, sink: Sink) -> Wait[bool]:
-        """Passes on one value by its brackets, valid or not. A tag ends it early. Returns whether it was closed."""
+        """Passes on one value by its brackets, valid or not. A tag ends it early. Returns whether it was closed.
+
+        It mends the slips that can mean only one thing: Python's constants, raw line breaks and unknown escapes.
+        """
         if (yield from self.peek()) not in ("{", "[", '"'):
             sink(scalar := (yield from self.span(_JSON_SCALAR)))
             return bool(scalar)
         depth = 0
         while (char := (yield from self.peek())) not in ("", "<"):
-            if char != '"':
+            if char in "TFN":
+                word = yield from self.span(_JSON_SCALAR)
+                sink(_PYTHON_CONSTANTS.get(word, word))
+            elif char != '"':
                 depth += 1 if char in "{[" else -1
                 self._pass(self._at + 1, sink)
-            elif not (yield from self.quoted(sink)):
+            elif not (yield from self.quoted(lambda text: sink(_ESCAPE_OR_CONTROL.sub(_escaped, text)))):
                 break
             if depth == 0:
                 return True
@@ -130,3 +144,9 @@ class Scanner:
         if end > self._at:
             text, self._at = self._text[self._at : end], end
             sink(text)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    if match[0] == "\\'":
+        return "'"
+    return match[0] if match[0][-1] in '"\\/bfnrtu' else json.dumps(match[0], ensure_ascii=False)[1:-1]

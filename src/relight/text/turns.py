@@ -1,0 +1,45 @@
+"""Rearranges the turns of a conversation, losing no text, for templates that are strict about their order."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def with_one_system_prompt(messages: list[Json]) -> list[Json]:
+    """Of several at the start, templates refuse all but the first, or keep only the last."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(leading) < 2:
+        return messages
+    return [leading[0] | {"content": "\n\n".join(each["content"] for each in leading)}, *messages[len(leading) :]]
+
+
+def alternating(messages: list[Json]) -> list[Json]:
+    """Only the first may be the system's, and the user never follows another user's message or a tool's result."""
+    runs: list[list[Json]] = []
+    for message in messages:
+        if runs and message["role"] == "system":
+            message = message | {"role": "user"}
+        if runs and message["role"] == "user" and runs[-1][0]["role"] in ("user", "tool"):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[0] | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]
+
+
+def one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
+    """Llama's models make parallel calls, and their templates then refuse them. Each call is followed by its result."""
+    later: list[Json] = []  # the next is last
+    for message in messages:
+        if message["role"] != "tool":
+            yield from reversed(later)
+            later = []
+        if len(calls := message.get("tool_calls", ())) > 1:
+            later = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[:0:-1]]
+            yield message | {"tool_calls": calls[:1]}
+        else:
+            yield message
+            if later:
+                yield later.pop()
+    yield from reversed(later)
