@@ -24,6 +24,9 @@ def first_report(server):
 
 
 def test_an_incident_is_one_short_entry_and_a_private_report_without_the_prompt(server):
+    server.call(
+        "/v1/completions", {"prompt": "a", "guided_regex": "b"}
+    )  # leaves idle threads, with stacks of their own
     server.faults.set("segfault", position=30, once=True)
     reply = server.call("/v1/completions", LONG | {"prompt": "my secret fox"})[1]
     path = first_report(server)

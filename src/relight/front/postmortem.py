@@ -10,6 +10,7 @@ from relight.messages import OUT_OF_MEMORY_STATUS
 
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (\S+)$', re.MULTILINE)
+_THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
 # What the loader, OpenBLAS and the C++ runtime say when they are refused memory.
 _NO_MEMORY = re.compile(r"failed to map segment|Memory allocation|Cannot allocate memory|bad_alloc|MemoryError")
 
@@ -33,7 +34,14 @@ def examine(status: int, output: str, *, kernel_killed_something: bool, operatio
         cause = f"exit status {status}" + (f", after printing: {last_line}" if last_line else "")
     stack = [
         f"{function} ({'/'.join(Path(file).parts[-2:])}:{line})"
-        for file, line, function in _FRAME.findall(output)
+        for file, line, function in _frames_at_fault(output)
         if not file.startswith("<frozen")
     ]
     return Death(cause, out_of_memory, sigkill and not out_of_memory, False, operation, stack, output)
+
+
+def _frames_at_fault(output: str) -> list[tuple[str, str, str]]:
+    """Those of the thread that took the signal, unless it was idle in a pool. The main thread's are printed last."""
+    threads = _THREAD.split(output)
+    current = _FRAME.findall(next((each for each in threads if each.startswith("Current thread")), ""))
+    return current if current and current[0][2] != "_worker" else _FRAME.findall(threads[-1])
