@@ -91,7 +91,11 @@ class Server:
             assert match or not ended, self.log
             return match
 
-        return wait_until(found, pattern)
+        try:
+            return wait_until(found, pattern)
+        except AssertionError as error:
+            error.add_note(self.log)
+            raise
 
     def engine(self):
         return engine_of(psutil.Process(self.process.pid))

@@ -11,12 +11,21 @@ from relight.messages import OUT_OF_MEMORY_STATUS
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (\S+)$', re.MULTILINE)
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
+_FAULTS = {
+    "Bus error": signal.SIGBUS,
+    "Illegal instruction": signal.SIGILL,
+    "Floating point exception": signal.SIGFPE,
+    "Floating-point exception": signal.SIGFPE,
+    "Aborted": signal.SIGABRT,
+}
 # What the loader, OpenBLAS and the C++ runtime say when they are refused memory.
 _NO_MEMORY = re.compile(r"failed to map segment|Memory allocation|Cannot allocate memory|bad_alloc|MemoryError")
 
 
 def examine(status: int, output: str, *, kernel_killed_something: bool, operation: str | None) -> Death:
     """A negative status is a signal. The kernel doesn't say whom it killed for memory, only that it did."""
+    if status == -signal.SIGSEGV and (named := re.search(f"Fatal Python error: ({'|'.join(_FAULTS)})", output)):
+        status = -_FAULTS[named[1]]  # Python's dump for that signal faulted in turn, on a thread that was running
     sigkill = status == -signal.SIGKILL
     out_of_memory = status == OUT_OF_MEMORY_STATUS or (
         (status >= 0 or status == -signal.SIGABRT) and bool(_NO_MEMORY.search(output))
