@@ -46,24 +46,66 @@ struct Cpu {
   ThreadPool pool;
 };
 
+// A product's bands, which may be replaced between steps without recording the program again.
+struct Bands {
+  std::vector<Band> list;
+};
+
 void* address(const Bytes& bytes) { return const_cast<std::uint8_t*>(bytes.data()); }
-const float* floats(const Bytes& bytes) { return static_cast<const float*>(address(bytes)); }
+
+// An empty array stands for none.
+template <class T>
+const T* optional(const Bytes& bytes) {
+  return bytes.size() ? static_cast<const T*>(address(bytes)) : nullptr;
+}
 
 void bind_layouts(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("float32", Dtype::kFloat32)
       .value("float16", Dtype::kFloat16)
-      .value("bfloat16", Dtype::kBfloat16);
+      .value("bfloat16", Dtype::kBfloat16)
+      .value("float8", Dtype::kFloat8)
+      .value("int4", Dtype::kInt4)
+      .value("int5", Dtype::kInt5)
+      .value("int6", Dtype::kInt6)
+      .value("int8", Dtype::kInt8);
+  nb::enum_<Shift>(module, "Shift")
+      .value("midpoint", Shift::kMidpoint)
+      .value("zeros", Shift::kZeros)
+      .value("minimums", Shift::kMinimums);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Rows>(module, "Rows")
-      .def("__init__", [](Rows* self, Array<float, 2> data, int width, bool logit_rows_only) {
+      .def("__init__", [](Rows* self, Array<float, 2> data, int width, bool logit_rows_only, int copies) {
         if (data.shape(1) != std::size_t(padded(width)))
           throw std::invalid_argument("rows must be padded to whole vectors");
-        new (self) Rows{data.data(), width, logit_rows_only};
+        new (self) Rows{data.data(), width, logit_rows_only, copies};
       });
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, Bytes data, Dtype dtype, int panels, int inputs) {
-        new (self) Matrix{address(data), dtype, panels, inputs};
+      .def("__init__", [](Matrix* self, Bytes data, Dtype dtype, int panels, int inputs, int group, Dtype scales,
+                          Shift shift, Bytes order) {
+        new (self) Matrix{address(data),
+                          dtype,
+                          panels,
+                          inputs,
+                          group,
+                          scales,
+                          shift,
+                          data.size() / panels,
+                          optional<std::int32_t>(order)};
       });
+  nb::class_<Band>(module, "Band").def(nb::init<Matrix, int, int, int, int, float>());
+  nb::class_<Bands>(module, "Bands")
+      .def(nb::init<std::vector<Band>>())
+      .def("replace", [](Bands& self, std::vector<Band> list) { self.list = std::move(list); });
+  nb::class_<Grouping>(module, "Grouping").def("__init__", [](Grouping* self, Array<std::int32_t> memory, int groups) {
+    new (self) Grouping{memory.data(), memory.data() + groups + 1, groups};
+  });
+  nb::class_<Norm>(module, "Norm").def("__init__", [](Norm* self, Bytes weight, Bytes bias, float eps) {
+    new (self) Norm{optional<float>(weight), optional<float>(bias), eps};
+  });
   nb::class_<KvLayer>(module, "KvLayer")
       .def("__init__", [](KvLayer* self, Bytes data, Dtype dtype, std::size_t block_stride, int block_size,
                           int kv_heads, int head_dim) {
@@ -72,57 +114,60 @@ void bind_layouts(nb::module_& module) {
 }
 
 // Appends a call of one kernel, with everything but the step bound.
-template <class Kernel, class... Arguments>
-void record(Program& program, Cpu& cpu, Kernel Kernels::*kernel, Arguments... arguments) {
-  program.append([=, &cpu](const Step& step) { (cpu.kernels.*kernel)(cpu.pool, step, arguments...); });
+template <auto Kernel, class... Arguments>
+void record(Program& program, Cpu& cpu, Arguments... arguments) {
+  program.append([=, &cpu](const Step& step) { (cpu.kernels.*Kernel)(cpu.pool, step, arguments...); });
 }
 
 void replay(const Program& program, const Ints& token_ids, const Ints& positions, const Ints& slots,
-            const Ints& token_starts, const Ints& table_starts, const Ints& block_tables, const Ints& logit_rows,
-            const Array<std::int64_t>& progress) {
+            const Ints& adapters, const Ints& token_starts, const Ints& table_starts, const Ints& block_tables,
+            const Ints& logit_rows, const Array<std::int64_t>& progress) {
   program.replay(
       {int(token_ids.size()), int(token_starts.size()) - 1, int(logit_rows.size()), token_ids.data(), positions.data(),
-       slots.data(), token_starts.data(), table_starts.data(), block_tables.data(), logit_rows.data()},
+       slots.data(), adapters.data(), token_starts.data(), table_starts.data(), block_tables.data(), logit_rows.data()},
       progress.data());
+}
+
+void record_product(Program& program, Cpu& cpu, Rows x, const Bands& bands, Grouping grouping, Bytes bias,
+                    Activation activation, bool gated, bool adds, Rows out) {
+  const Product product{nullptr, 0, grouping, optional<float>(bias), activation, gated, adds};
+  program.append([=, &cpu, &bands](const Step& step) {
+    Product now = product;
+    now.bands = bands.list.data(), now.band_count = int(bands.list.size());
+    cpu.kernels.multiply(cpu.pool, step, x, now, out);
+  });
 }
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
-      .def("embed",
-           [](Program& self, Cpu& cpu, Matrix table, Rows out) { record(self, cpu, &Kernels::embed, table, out); })
-      .def("rms_norm",
-           [](Program& self, Cpu& cpu, Rows x, Bytes weight, float eps, Rows out) {
-             record(self, cpu, &Kernels::rms_norm, x, Rows{}, floats(weight), eps, out, Rows{});
+      .def("embed", record<&Kernels::embed, Matrix, bool, Rows>)
+      .def("norm", [](Program& self, Cpu& cpu, Rows x, Norm how,
+                      Rows out) { record<&Kernels::norm>(self, cpu, x, Rows{}, how, out, Rows{}); })
+      .def("add_norm", record<&Kernels::norm, Rows, Rows, Norm, Rows, Rows>)
+      .def("scale", record<&Kernels::scale, Rows, float, Rows>)
+      .def("multiply", record_product, nb::keep_alive<1, 4>())
+      .def("activate", record<&Kernels::activate, Rows, Activation, bool, Rows>)
+      .def("route", record<&Kernels::route, Rows, bool, Rows, Grouping>)
+      .def("mix", record<&Kernels::mix, Rows, Rows, Rows>)
+      .def("group_by_adapter", record<&Kernels::group_by_adapter, bool, Grouping>)
+      .def("select_logit_rows", record<&Kernels::select_logit_rows, Rows, Rows>)
+      .def("rotary_angles",
+           [](Program& self, Cpu& cpu, Array<const float> frequencies, float magnitude, Rows out) {
+             record<&Kernels::rotary_angles>(self, cpu, frequencies.data(), magnitude, out);
            })
-      .def("add_rms_norm",
-           [](Program& self, Cpu& cpu, Rows x, Rows residual, Bytes weight, float eps, Rows out, Rows sum) {
-             record(self, cpu, &Kernels::rms_norm, x, residual, floats(weight), eps, out, sum);
-           })
-      .def("linear",
-           [](Program& self, Cpu& cpu, Rows x, Matrix matrix, Bytes bias, bool gated, Rows out) {
-             record(self, cpu, &Kernels::linear, x, matrix, bias.size() ? floats(bias) : nullptr, gated, out);
-           })
-      .def("select_logit_rows",
-           [](Program& self, Cpu& cpu, Rows x, Rows out) { record(self, cpu, &Kernels::select_logit_rows, x, out); })
-      .def("rotary_angles", [](Program& self, Cpu& cpu, Array<const float> frequencies,
-                               Rows out) { record(self, cpu, &Kernels::rotary_angles, frequencies.data(), out); })
-      .def("rotary_kv_write",
-           [](Program& self, Cpu& cpu, Rows qkv, Rows angles, KvLayer cache, Rows queries) {
-             record(self, cpu, &Kernels::rotary_kv_write, qkv, angles, cache, queries);
-           })
-      .def("attention", [](Program& self, Cpu& cpu, Rows queries, KvLayer cache, float scale,
-                           Rows out) { record(self, cpu, &Kernels::attention, queries, cache, scale, out); })
+      .def("rotary_kv_write", record<&Kernels::rotary_kv_write, Rows, Rows, Norm, Norm, KvLayer, Rows>)
+      .def("attention", record<&Kernels::attention, Rows, KvLayer, float, int, Rows>)
       .def("replay", replay, Unlocked());
 }
 
-using SamplingRow = std::tuple<int, float, int, double, float, std::uint64_t, double, double, double, Ints, Ints,
-                               Ints, Array<const float>, Bytes>;
+using SamplingRow = std::tuple<int, float, int, double, float, std::uint64_t, double, double, double, Ints, Ints, Ints,
+                               Array<const float>, Bytes>;
 
 std::vector<std::int32_t> sample(Cpu& cpu, Rows logits, const std::vector<SamplingRow>& rows) {
   std::vector<Sampling> settings;
-  for (const auto& [row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen, counts,
-                    biased, biases, allowed] : rows) {
+  for (const auto& [row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen, counts, biased,
+                    biases, allowed] : rows) {
     settings.push_back({row, temperature, top_k, top_p, min_p, key, repetition, frequency, presence, seen.data(),
                         counts.data(), int(seen.size()), biased.data(), biases.data(), int(biased.size()),
                         allowed.data(), int(allowed.size())});
@@ -162,8 +207,10 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<const std::string&, int>())
       .def(
           "pack",
-          [](Cpu& cpu, const Matrix& matrix, int first_row, const Bytes& source, int rows) {
-            cpu.kernels.pack(cpu.pool, matrix, first_row, source.data(), rows);
+          [](Cpu& cpu, const Matrix& matrix, int first_row, const Bytes& values, Dtype dtype, int rows,
+             const Bytes& scales, const Bytes& shifts) {
+            const Slab slab{values.data(), dtype, rows, optional<float>(scales), optional<float>(shifts)};
+            cpu.kernels.pack(cpu.pool, matrix, first_row, slab);
           },
           Unlocked())
       .def("sample", sample, Unlocked())

@@ -16,8 +16,13 @@ constexpr int kLanes = 16;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int padded(int width) { return ceil_div(width, kLanes) * kLanes; }
+constexpr std::size_t padded_size(std::size_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
 
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+// How values are stored. The integers are unsigned codes. They and float8 (e4m3) come with scales.
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8, kInt4, kInt5, kInt6, kInt8 };
+// What an integer code stands for: (code - half its range) * scale, (code - zero) * scale, or code * scale + minimum.
+enum class Shift { kMidpoint, kZeros, kMinimums };
+enum class Activation { kNone, kSilu, kGeluTanh };
 
 // One step's batch. A sequence's tokens are adjacent, and their positions consecutive.
 struct Step {
@@ -25,6 +30,7 @@ struct Step {
   const std::int32_t* token_ids;     // [tokens]
   const std::int32_t* positions;     // [tokens]
   const std::int32_t* slots;         // [tokens] block * block_size + offset, where a token's key and value go
+  const std::int32_t* adapters;      // [tokens] the slot of a token's LoRA adapter, or -1
   const std::int32_t* token_starts;  // [sequences + 1]
   const std::int32_t* table_starts;  // [sequences + 1] into block_tables
   const std::int32_t* block_tables;
@@ -36,20 +42,71 @@ struct Rows {
   float* data;
   int width;
   bool logit_rows_only;
+  int copies = 1;  // rows for each token: it has one for each of its experts
 
   float* row(int index) const { return data + std::size_t(index) * padded(width); }
-  int count(const Step& step) const { return logit_rows_only ? step.logit_count : step.tokens; }
+  int count(const Step& step) const { return (logit_rows_only ? step.logit_count : step.tokens) * copies; }
 };
 
-// Weights as [panel][input][16 outputs]. A gated matrix has all its gate panels, and then as many up panels.
+// Weights in panels of 16 outputs. A gated matrix has all its gate panels, and then as many up panels.
+//
+// A panel of floats is [input][16 outputs]. A quantized panel starts with [group][16 scales, and perhaps 16 shifts],
+// and then has its codes in units of 16 inputs, which kernels/panels.h describes.
 struct Matrix {
   void* data;
   Dtype dtype;
   int panels, inputs;
+  int group;  // inputs that share a scale: a multiple of 16, or 0 for floats
+  Dtype scales;
+  Shift shift;
+  std::size_t panel_bytes;
+  const std::int32_t* order;  // null, or the input that each stored column stands for
+
+  char* panel(int index) const { return static_cast<char*>(data) + index * panel_bytes; }
+};
+
+// Some rows of a tensor, on their way into a matrix. A file need not align them.
+struct Slab {
+  const void* values;  // [rows][inputs]; a code takes a byte
+  Dtype dtype;
+  int rows;
+  const float *scales, *shifts;  // [rows][groups], or null
+};
+
+// Rows sorted by their expert or their adapter.
+struct Grouping {
+  std::int32_t* starts;  // [groups + 1] into rows
+  std::int32_t* rows;
+  int groups;
+};
+
+// One matrix of a product: the rows that it applies to, and the columns that it reads and writes.
+struct Band {
+  Matrix matrix;
+  int group;
+  int x_column, out_column, outputs;
+  float scale;  // for a product that adds
+};
+
+struct Product {
+  const Band* bands;
+  int band_count;
+  Grouping grouping;  // with no groups, each band applies to all rows
+  const float* bias;  // null, or laid out like the columns before the activation
+  Activation activation;
+  bool gated;
+  bool adds;  // to what the output holds
+};
+
+// An RMS norm, or with a bias a layer norm.
+struct Norm {
+  const float *weight, *bias;
+  float eps;
 };
 
 // One layer's part of the KV pool. In a block, each KV head has block_size / 16 tiles of 16 positions: keys as
-// [dimension][16 positions], then values as [dimension / 16][position][16 dimensions].
+// [dimension][16 positions], then values as [dimension / 16][position][16 dimensions]. kernels/kv_cache.h says more
+// about float8.
 struct KvLayer {
   void* data;
   Dtype dtype;
@@ -83,17 +140,28 @@ struct Scoring {
 };
 
 struct Kernels {
-  // Copies a row-major [rows][inputs] tensor into the matrix, from its output first_row on.
-  void (*pack)(ThreadPool&, const Matrix&, int first_row, const void* source, int rows);
-  void (*embed)(ThreadPool&, const Step&, const Matrix& table, Rows out);
-  // sum = x + residual, out = norm(sum) * weight. Without a residual (null data), sum is not written.
-  void (*rms_norm)(ThreadPool&, const Step&, Rows x, Rows residual, const float* weight, float eps, Rows out, Rows sum);
-  // The bias is null, or laid out like the matrix's outputs.
-  void (*linear)(ThreadPool&, const Step&, Rows x, const Matrix&, const float* bias, bool gated, Rows out);
+  // Copies a slab into the matrix, from its output first_row on. Floats are quantized if the matrix is.
+  void (*pack)(ThreadPool&, const Matrix&, int first_row, const Slab&);
+  void (*embed)(ThreadPool&, const Step&, const Matrix& table, bool by_position, Rows out);
+  // sum = x + residual, out = norm(sum). Without a residual (null data), sum is not written.
+  void (*norm)(ThreadPool&, const Step&, Rows x, Rows residual, Norm, Rows out, Rows sum);
+  void (*scale)(ThreadPool&, const Step&, Rows x, float factor, Rows out);
+  // Where out has more copies than x, a token's copies all read its one row.
+  void (*multiply)(ThreadPool&, const Step&, Rows x, const Product&, Rows out);
+  // For a product that couldn't apply it itself. Gated, x has the gate and then, from a whole vector on, the up half.
+  void (*activate)(ThreadPool&, const Step&, Rows x, Activation, bool gated, Rows out);
+  // Chooses shares.width experts for each token, and groups the copies of the tokens by them.
+  void (*route)(ThreadPool&, const Step&, Rows logits, bool normalize, Rows shares, Grouping);
+  // Sums each token's copies, weighted by its shares.
+  void (*mix)(ThreadPool&, const Step&, Rows x, Rows shares, Rows out);
+  void (*group_by_adapter)(ThreadPool&, const Step&, bool logit_rows_only, Grouping);
   void (*select_logit_rows)(ThreadPool&, const Step&, Rows x, Rows out);
-  void (*rotary_angles)(ThreadPool&, const Step&, const float* frequencies, Rows out);
-  void (*rotary_kv_write)(ThreadPool&, const Step&, Rows qkv, Rows angles, const KvLayer&, Rows queries);
-  void (*attention)(ThreadPool&, const Step&, Rows queries, const KvLayer&, float scale, Rows out);
+  void (*rotary_angles)(ThreadPool&, const Step&, const float* frequencies, float magnitude, Rows out);
+  // The angles may cover only the first dimensions of a head, or none. A norm with a null weight is left out.
+  void (*rotary_kv_write)(ThreadPool&, const Step&, Rows qkv, Rows angles, Norm query_norm, Norm key_norm,
+                          const KvLayer&, Rows queries);
+  // A token sees `window` positions, counting its own, or all if that is 0.
+  void (*attention)(ThreadPool&, const Step&, Rows queries, const KvLayer&, float scale, int window, Rows out);
   // Gives -1 for a row whose logits are not finite.
   void (*sample)(ThreadPool&, Rows logits, const Sampling*, int count, std::int32_t* token_ids);
   void (*score)(ThreadPool&, Rows logits, const Scoring*, int count);

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.checkpoints import write_tiny_model
+from tests.support.checkpoints import files_of, write_tiny_model
 from tests.support.parrot import serve_parrot, write_parrot
 from tests.support.server import Server
 
@@ -22,9 +22,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model():
-    from relight.front.hub import locate_model
-
-    locate_model(REAL_MODEL, None)  # downloads it once, so that no test's patience goes on that
+    files_of(REAL_MODEL)  # downloads it once, so that no test's patience goes on that
     return REAL_MODEL
 
 

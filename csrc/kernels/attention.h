@@ -22,13 +22,15 @@ struct QueryRun {
 template <class Format>
 class HeadAttention {
  public:
-  HeadAttention(const Step& step, const KvLayer& cache, QueryRun run, int kv_head, int group, Scratch& scratch)
+  HeadAttention(const Step& step, const KvLayer& cache, QueryRun run, int kv_head, int group, int window,
+                Scratch& scratch)
       : cache_(cache),
         blocks_(step.block_tables + step.table_starts[run.sequence]),
         first_token_(run.first_token),
         first_position_(step.positions[run.first_token]),
         kv_head_(kv_head),
         group_(group),
+        window_(window),
         rows_(run.tokens * group),
         dim_(cache.head_dim),
         width_(padded(dim_)) {
@@ -52,7 +54,7 @@ class HeadAttention {
     std::memset(sums_, 0, sizeof(float) * rows_ * width_);
 
     const int context = visible_to(rows_ - 1);
-    for (int start = 0; start < context; start += kSpan) {
+    for (int start = hidden_from(0) / kSpan * kSpan; start < context; start += kSpan) {
       for (int tile = 0; tile < kSpanTiles + kTilesAhead; ++tile) {
         const int position = lesser(start + tile * kLanes, context - 1);
         tiles_[tile] =
@@ -72,6 +74,7 @@ class HeadAttention {
 
  private:
   using Stored = typename Format::Stored;
+  using Keys = KeysFor<Format>;
   static constexpr int kVectorBytes = kLanes * sizeof(Stored);
   static constexpr int kSpanTiles = kSpan / kLanes;
   // Blocks lie anywhere in the pool, so the hardware can't guess the next one.
@@ -81,6 +84,7 @@ class HeadAttention {
     return rows.row(first_token_ + row / group_) + (kv_head_ * group_ + row % group_) * dim_;
   }
   int visible_to(int row) const { return first_position_ + row / group_ + 1; }
+  int hidden_from(int row) const { return window_ ? greater(0, visible_to(row) - window_) : 0; }
   const Stored* values_at(int position, int dimension) const {
     return tiles_[position / kLanes] + (dim_ + dimension + position % kLanes) * kLanes;
   }
@@ -99,12 +103,19 @@ class HeadAttention {
     }
 
     float peaks[Height], masses[Height];
-    for (int row = 0; row < Height; ++row) softmax(scores_ + row * kSpan, counts[row], peaks[row], masses[row]);
+    bool sees[Height];
+    for (int row = 0; row < Height; ++row) {
+      // Positions before the window are the sequence's own and finite, so a zero weight does hide them.
+      const int hidden = lesser(counts[row], hidden_from(first_row + row) - span_start);
+      for (int position = 0; position < hidden; ++position) scores_[row * kSpan + position] = -kInfinity;
+      sees[row] = counts[row] > greater(hidden, 0);
+      softmax(scores_ + row * kSpan, counts[row], peaks[row], masses[row]);
+    }
 
     // All rows together as far as the first one sees, and then each alone: a zero weight would not hide a NaN.
     weigh_values<Height>(counts[0]);
     for (int row = 0; row < Height; ++row) {
-      if (counts[row] == 0) continue;
+      if (!sees[row]) continue;
       float* span_sum = span_sums_ + row * width_;
       for (int position = counts[0]; position < counts[row]; ++position) {
         const Vec weight = splat(scores_[row * kSpan + position]);
@@ -120,8 +131,12 @@ class HeadAttention {
   __attribute__((noinline)) void score(int first_row, int count) {
     for (int tile = 0; tile * kLanes < count; ++tile) {
       Vec sums[Height] = {};
-      accumulate<Format, 1, kTileRows, AheadBytes>(sums, queries_ + first_row * dim_, tiles_[tile], dim_,
-                                                   tiles_[tile + kTilesAhead]);
+      accumulate<Keys, 1, kTileRows, AheadBytes>(sums, queries_ + first_row * dim_, tiles_[tile], dim_,
+                                                 tiles_[tile + kTilesAhead]);
+      if constexpr (std::is_same_v<Keys, ScaledKeys>) {
+        const Vec scales = Keys::scales(tiles_[tile]);
+        RELIGHT_UNROLL for (int row = 0; row < Height; ++row) sums[row] = sums[row] * scales;
+      }
       RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(scores_ + row * kSpan + tile * kLanes, sums[row]);
     }
   }
@@ -168,7 +183,7 @@ class HeadAttention {
 
   const KvLayer& cache_;
   const std::int32_t* blocks_;
-  const int first_token_, first_position_, kv_head_, group_, rows_, dim_, width_;
+  const int first_token_, first_position_, kv_head_, group_, window_, rows_, dim_, width_;
   const Stored* tiles_[kSpanTiles + kTilesAhead];
   float* scores_;     // [kTileRows][kSpan]
   float* span_sums_;  // [kTileRows][width]
@@ -177,7 +192,8 @@ class HeadAttention {
   float *peaks_, *masses_;
 };
 
-inline void attention(ThreadPool& pool, const Step& step, Rows queries, const KvLayer& cache, float scale, Rows out) {
+inline void attention(ThreadPool& pool, const Step& step, Rows queries, const KvLayer& cache, float scale, int window,
+                      Rows out) {
   const int group = queries.width / cache.head_dim / cache.kv_heads, run_length = greater(1, kRowsPerPass / group);
   QueryRun* runs = pool.shared_scratch().take<QueryRun>(step.tokens);
   int count = 0;
@@ -187,9 +203,10 @@ inline void attention(ThreadPool& pool, const Step& step, Rows queries, const Kv
       runs[count++] = {sequence, token, lesser(run_length, end - token)};
     }
   }
-  with_format(cache.dtype, [&]<class Format>(Format) {
+  with_cache_format(cache, [&]<class Format>(Format) {
     pool.for_each(count * cache.kv_heads, [&](int task, Scratch& scratch) {
-      HeadAttention<Format>(step, cache, runs[task % count], task / count, group, scratch).run(queries, scale, out);
+      HeadAttention<Format>(step, cache, runs[task % count], task / count, group, window, scratch)
+          .run(queries, scale, out);
     });
   });
 }

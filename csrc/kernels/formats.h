@@ -83,17 +83,70 @@ struct Float16 {
   }
 };
 
-// Calls use(format) with the format type that stands for dtype.
-template <class Use>
-void with_format(Dtype dtype, const Use& use) {
-  switch (dtype) {
-    case Dtype::kFloat32:
-      return use(Float32{});
-    case Dtype::kFloat16:
-      return use(Float16{});
-    case Dtype::kBfloat16:
-      return use(Bfloat16{});
+// e4m3: four bits of exponent, three of fraction, and no infinity.
+struct Float8 {
+  using Stored = std::uint8_t;
+  static constexpr int slot(int lane) { return lane; }
+  static constexpr Stored kNan = 0x7F;
+  static constexpr float kLargest = 448.0f;
+
+  // Moved one bit down, a code is a float16 that is 256 times too small. Going straight to float32 would pass through
+  // subnormals, which some processors handle in microcode.
+  static RELIGHT_INLINE Vec widen(const Stored* from) {
+    std::uint16_t halves[kLanes];
+#if defined(__AVX2__)
+    const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
+    const __m256i masked = _mm256_and_si256(moved, _mm256_set1_epi16(std::int16_t(0xBF80)));
+    std::memcpy(halves, &masked, sizeof halves);
+#else
+    for (int i = 0; i < kLanes; ++i) halves[i] = std::uint16_t(std::int8_t(from[i]) * 128) & 0xBF80;
+#endif
+    return Float16::widen(halves) * splat(256);
   }
+
+  // Saturates, and rounds to nearest with ties to even.
+  static RELIGHT_INLINE RegBits narrow(Reg value) {
+    const auto bits = bits_as<RegBits>(value);
+    Reg size = bits_as<Reg>(bits & 0x7FFFFFFFu);
+    size = size > kLargest ? fill(kLargest) : size;
+    const auto magnitude = bits_as<RegBits>(size);
+    // Floats just above 2^14 are spaced like subnormal codes, so the addition does the rounding.
+    const RegBits subnormal = bits_as<RegBits>(size + 0x1p14f) - bits_as<std::uint32_t>(0x1p14f);
+    const RegBits normal = (magnitude - ((127u - 7) << 23) + 0x7FFFFu + (magnitude >> 20 & 1u)) >> 20;
+    return value != value ? RegBits{} + kNan : (size < 0x1p-6f ? subnormal : normal) | (bits >> 24 & 0x80u);
+  }
+  static Stored narrow(float value) { return Stored(narrow(fill(value))[0]); }
+};
+
+struct Int8 {
+  using Stored = std::uint8_t;
+  static constexpr int slot(int lane) { return lane; }
+
+  static RELIGHT_INLINE Vec widen(const Stored* from) {
+    const auto* codes = reinterpret_cast<const std::int8_t*>(from);
+    return per_reg([&](int i) { return __builtin_convertvector(extend(codes + i * kRegLanes), Reg); });
+  }
+};
+
+// Calls use(format) with the format type that stands for a dtype of 16 or 32 bits.
+template <class Use>
+RELIGHT_INLINE auto with_format(Dtype dtype, const Use& use) {
+  if (dtype == Dtype::kFloat16) return use(Float16{});
+  if (dtype == Dtype::kBfloat16) return use(Bfloat16{});
+  return use(Float32{});
+}
+
+// Widens `count` values that lie in order, perhaps unaligned. The other lanes are zero.
+template <class Format>
+RELIGHT_INLINE Vec widen_run(const void* from, int count) {
+  typename Format::Stored run[kLanes] = {}, placed[kLanes];
+  if (count >= kLanes) {
+    std::memcpy(run, from, sizeof run);
+  } else {
+    std::memcpy(run, from, count * sizeof run[0]);
+  }
+  RELIGHT_UNROLL for (int lane = 0; lane < kLanes; ++lane) placed[Format::slot(lane)] = run[lane];
+  return Format::widen(placed);
 }
 
 }  // namespace relight::RELIGHT_ISA

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -26,6 +27,7 @@ constexpr float kInfinity = __builtin_huge_valf();
 
 using Reg = float __attribute__((vector_size(kRegLanes * 4)));
 using RegBits = std::uint32_t __attribute__((vector_size(kRegLanes * 4)));
+using RegInts = std::int32_t __attribute__((vector_size(kRegLanes * 4)));
 
 struct Vec {
   Reg reg[kRegs];
@@ -42,6 +44,23 @@ template <class To, class From>
 RELIGHT_INLINE To bits_as(From value) {
   static_assert(sizeof(To) == sizeof(From));
   return read<To>(&value);
+}
+
+// A register's worth of narrower integers, each extended to 32 bits.
+template <class Narrow>
+RELIGHT_INLINE RegInts extend(const Narrow* from) {
+#if defined(__AVX2__)
+  if constexpr (std::is_same_v<Narrow, std::int8_t>) {
+    return RegInts(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<std::int64_t>(from))));
+  } else {
+    static_assert(std::is_same_v<Narrow, std::uint16_t>);
+    return RegInts(_mm256_cvtepu16_epi32(read<__m128i>(from)));
+  }
+#else
+  RegInts out;
+  RELIGHT_UNROLL for (int i = 0; i < kRegLanes; ++i) out[i] = from[i];
+  return out;
+#endif
 }
 
 // Builds a vector from make(register index).
@@ -70,6 +89,13 @@ RELIGHT_INLINE Vec load(const float* from) {
 }
 RELIGHT_INLINE void store(float* to, Vec v) {
   RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) std::memcpy(to + i * kRegLanes, &v.reg[i], sizeof(Reg));
+}
+// Leaves the memory beyond `count` floats alone.
+RELIGHT_INLINE void store_first(float* to, int count, Vec v) {
+  if (count >= kLanes) return store(to, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 RELIGHT_INLINE Vec operator+(Vec a, Vec b) {
   return per_reg([&](int i) { return a.reg[i] + b.reg[i]; });

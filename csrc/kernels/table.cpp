@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, into the namespace that RELIGHT_ISA names.
 #include "attention.h"
-#include "linear.h"
+#include "packing.h"
+#include "product.h"
+#include "routing.h"
 #include "sampling.h"
 
 namespace relight::RELIGHT_ISA {
@@ -8,8 +10,13 @@ namespace relight::RELIGHT_ISA {
 const Kernels kKernels = {
     .pack = pack,
     .embed = embed,
-    .rms_norm = rms_norm,
-    .linear = linear,
+    .norm = norm,
+    .scale = scale,
+    .multiply = multiply,
+    .activate = activate,
+    .route = route,
+    .mix = mix,
+    .group_by_adapter = group_by_adapter,
     .select_logit_rows = select_logit_rows,
     .rotary_angles = rotary_angles,
     .rotary_kv_write = rotary_kv_write,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from relight.version import __version__
 
 if TYPE_CHECKING:
+    from relight.config.lora import LoRARequest
     from relight.config.sampling import BeamSearchParams, RequestOutputKind, SamplingParams
     from relight.config.structured import GuidedDecodingParams, StructuredOutputsParams
     from relight.errors import EngineError, InvalidRequestError, RelightError, StartupError
@@ -26,6 +27,7 @@ __all__ = [
     "EngineError",
     "GuidedDecodingParams",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "RelightError",
     "RequestOutput",
@@ -40,6 +42,7 @@ __all__ = [
 
 # Imported on first use, so that the engine process doesn't load the front.
 _HOMES = {
+    "config.lora": ["LoRARequest"],
     "config.sampling": ["BeamSearchParams", "RequestOutputKind", "SamplingParams"],
     "config.structured": ["GuidedDecodingParams", "StructuredOutputsParams"],
     "errors": ["EngineError", "InvalidRequestError", "RelightError", "StartupError"],

@@ -6,7 +6,8 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from relight.config.model import ModelConfig
+from relight.config.encoding import Encoding, Float
+from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 
 FinishReason = Literal["stop", "length"]
@@ -38,6 +39,7 @@ class Decoding(Struct, frozen=True, array_like=True):
     allowed_token_ids: list[int] = []  # empty allows all
     bad_words: list[list[int]] = []
     grammar: str = ""  # in llguidance's format, and passed by the checker
+    adapter: str = ""  # the digest of a LoRA adapter that the engine has been given
     # These two decide only how soon the tokens come.
     priority: int = 0
     cache_salt: str = ""
@@ -65,14 +67,14 @@ class Precedent(Struct, frozen=True):
     """What the first engine worked out. Later ones follow it, and so need neither the files nor a new plan."""
 
     capacity: Capacity
-    weight_dtypes: list[str]
+    encodings: list[list[Encoding]]  # for each part of each weight
 
 
 class Launch(Message):
     """The first message to an engine."""
 
     settings: EngineSettings
-    folder: str
+    path: str  # a folder, or a GGUF file
     model: ModelConfig
     segments: dict[str, int]  # inherited descriptors of the memory that earlier engines left, by key
     precedent: Precedent | None = None
@@ -100,6 +102,30 @@ class Vocabulary(Message):
     eos_ids: list[int]
 
 
+class AdapterMatrix(Struct, frozen=True, array_like=True):
+    dtype: Float
+    outputs: int
+    inputs: int
+    offset: int
+
+
+class AdapterModule(Struct, frozen=True, array_like=True):
+    down: AdapterMatrix
+    up: AdapterMatrix
+    scale: float
+
+
+class AddAdapter(Message):
+    """Comes before the first sequence that uses it, and with a descriptor of the memory that holds its matrices."""
+
+    digest: str
+    modules: dict[str, AdapterModule]
+
+
+class DropAdapter(Message):
+    digest: str
+
+
 class Rerun(Message):
     """Runs exactly one step: each sequence from a start position to an end. Then the engine exits."""
 
@@ -118,6 +144,7 @@ class Ready(Message):
     kv_cache_bytes: int
     operations: list[str]  # the names for the index in the PROGRESS_KEY segment
     notes: list[str]
+    adaptable: dict[str, tuple[int, int]] = {}  # with --enable-lora, the outputs and inputs of each such module
 
 
 class StartupFailed(Message):
@@ -179,7 +206,7 @@ class Verdict(Struct, frozen=True):
     error: str | None = None
 
 
-ToEngine = Launch | Admit | Abort | Vocabulary | Rerun
+ToEngine = Launch | Admit | Abort | Vocabulary | AddAdapter | DropAdapter | Rerun
 ToFront = Loading | Ready | StartupFailed | StepStarted | StepDone | Refused | Idle
 
 IDLE_SECONDS = 1.0

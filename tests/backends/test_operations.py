@@ -8,18 +8,31 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from relight.backends.interface import KvShape, Limits, Packed
+from relight.backends.interface import KvShape, Limits, Slab
 from relight.backends.native import _kernels
 from relight.backends.native.backend import NativeBackend
-from relight.backends.native.recorder import Handle, Recorder
-from relight.backends.ops import Weight
+from relight.backends.native.buffers import Handle
+from relight.backends.native.recorder import Recorder
+from relight.backends.ops import Experts, Norm, Part, Weight
 from relight.backends.torch.backend import TorchBackend
-from relight.config.model import read_model_config
+from relight.config.encoding import BITS, Encoding
+from relight.config.model.reading import read_model_config
 from relight.engine.runner import describe_step
 from relight.engine.sequence import Chunk
 from relight.models import build_model
+from relight.weights.packing import WeightLayout
+from relight.weights.source import Source
 
 DTYPES = ["bfloat16", "float16", "float32"]
+QUANTIZED = [
+    Encoding("int4", 32, "float16"),
+    Encoding("int4", 128, "bfloat16", "zeros"),
+    Encoding("int4", 16, "float32", "zeros", reordered=True),
+    Encoding("int5", 32, "float16", "minimums"),
+    Encoding("int6", 16, "float16"),
+    Encoding("int8", 48, "bfloat16", "zeros"),
+    Encoding("float8", 4096),
+]
 VOCAB = 700
 LIMITS = Limits(tokens=700, logit_rows=700, blocks=130)
 SMALL_KV = KvShape(1, 1, 2, 16, "float32")
@@ -31,18 +44,43 @@ def native(request):
 
 
 def matrix(name, outputs, inputs):
-    return Weight(((name, outputs),), inputs)
+    return Weight((Part(name, outputs),), inputs)
 
 
-def pack(backend, weights, dtype, scale=1.0):
-    """The same random values for every back end."""
-    generator, packed = torch.Generator().manual_seed(0), {}
+def random_source(rng, outputs, inputs, encoding, scale):
+    if encoding.group:
+        values = rng.integers(1 << BITS[encoding.dtype], size=(outputs, inputs), dtype=np.uint8)
+        values[(values & 0x7F == 0x7F) & (encoding.dtype == "float8")] = 0  # its NaNs
+        numbers = rng.standard_normal((encoding.numbers_per_group, outputs, encoding.groups(inputs)), np.float32)
+        numbers[0] /= 1 << BITS[encoding.dtype]
+    else:
+        floats = torch.from_numpy(scale * rng.standard_normal((outputs, inputs), np.float32))
+        values, numbers = floats.to(getattr(torch, encoding.dtype)), []
+        values = (values.view(torch.uint16) if encoding.dtype == "bfloat16" else values).numpy()
+    order = rng.permutation(inputs).astype(np.int32) if encoding.reordered else None
+    return Source(
+        encoding,
+        lambda start, end: Slab(values[start:end], encoding.dtype, *(each[start:end] for each in numbers), order=order),
+    )
+
+
+def pack(backend, weights, dtype, scale=1.0, quantize_to=None):
+    """The same random values for every back end. A list of encodings gives one to each part of a matrix."""
+    rng, sources = np.random.default_rng(0), {}
     for weight in weights:
-        stored = dtype if weight.inputs else "float32"
-        tensors = [scale * torch.randn(rows * (weight.inputs or 1), generator=generator) for _, rows in weight.parts]
-        packed[weight] = Packed(np.zeros(backend.packed_bytes(weight, stored), np.uint8), stored)
-        backend.pack(weight, [t.to(getattr(torch, stored)).view(torch.uint8).numpy() for t in tensors], packed[weight])
-    return packed
+        given = (
+            [dtype if weight.inputs else "float32"] * 2 if not (isinstance(dtype, list) and weight.inputs) else dtype
+        )
+        encodings = [Encoding(each) if isinstance(each, str) else each for each in given]
+        sources[weight] = [
+            random_source(rng, part.outputs, weight.inputs or 1, encodings[index % 2], scale)
+            for index, part in enumerate(weight.parts)
+        ]
+    layout = WeightLayout(
+        weights, [[quantize_to or each.encoding for each in parts] for parts in sources.values()], backend
+    )
+    layout.fill(memory := np.zeros(layout.size, np.uint8), sources, lambda end: None)
+    return layout.views(memory)
 
 
 def dirty_pool(backend, kv):
@@ -60,9 +98,9 @@ def step(*spans, logits=None):
     return chunks
 
 
-def run(backend, forward, weights, plans, dtype="float32", kv=SMALL_KV, scale=1.0):
+def run(backend, forward, weights, plans, dtype="float32", kv=SMALL_KV, **options):
     model = SimpleNamespace(forward=forward)
-    executor = backend.load(model, pack(backend, weights, dtype, scale), kv, dirty_pool(backend, kv), LIMITS)
+    executor = backend.load(model, pack(backend, weights, dtype, **options), kv, dirty_pool(backend, kv), LIMITS)
     results = []
     for plan in plans:
         executor.forward(describe_step(plan, kv.block_size))
@@ -85,34 +123,71 @@ def test_embed_is_exact(native, dtype, scale):
     assert_agrees(native, lambda ops: ops.embed(table), [table], [step((0, 600))], dtype, scale=scale, tolerance=0)
 
 
-@pytest.mark.parametrize("width", [1, 15, 16, 67])
-@pytest.mark.parametrize("output", ["plain", "added", "sum"])
-def test_rms_norm(native, width, output):
-    first, second, scale = matrix("a", VOCAB, width), matrix("b", VOCAB, width), Weight((("scale", width),))
-
-    def forward(ops):
-        if output == "plain":
-            return ops.rms_norm(ops.embed(first), scale, 0.1)
-        return ops.add_rms_norm(ops.embed(first), ops.embed(second), scale, 0.1)[output == "sum"]
-
-    assert_agrees(native, forward, [first, second, scale], [step((0, 1)), step((0, 29))])
+@pytest.mark.parametrize("encoding", QUANTIZED, ids=str)
+def test_embed_from_quantized_weights(native, encoding):
+    table = matrix("table", VOCAB, 137)
+    assert_agrees(native, lambda ops: ops.embed(table, True), [table], [step((0, 600))], encoding, tolerance=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (16, 64), (21, 33), (40, 19), (83, 1901)])
-def test_linear(native, dtype, gated, outputs, inputs):
-    parts = (("a", outputs), ("b", outputs if gated else 5))
-    table, weight, bias = matrix("table", VOCAB, inputs), Weight(parts, inputs, gated), Weight(parts, gated=gated)
+@pytest.mark.parametrize(
+    "encoding", [Encoding("int4", 32, "float16"), Encoding("int8", 32, "float16"), Encoding("float8", 144)], ids=str
+)
+@pytest.mark.parametrize("scale", [0, 1e-4, 1.0])
+def test_quantizing_while_packing_picks_the_same_codes(native, dtype, encoding, scale):
+    table = matrix("table", VOCAB, 137)
+    arguments = (lambda ops: ops.embed(table), [table], [step((0, 600))], dtype)
+    assert_agrees(native, *arguments, scale=scale, quantize_to=encoding, tolerance=0)
+    original, rounded = run(native, *arguments, scale=scale), run(native, *arguments, scale=scale, quantize_to=encoding)
+    assert abs(rounded - original).mean() <= scale * {"int4": 0.09, "int8": 0.02, "float8": 0.02}[encoding.dtype]
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 67])
+@pytest.mark.parametrize("output", ["plain", "added", "sum"])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm(native, width, output, centred):
+    first, second = matrix("a", VOCAB, width), matrix("b", VOCAB, width)
+    scale, bias = matrix("scale", width, None), matrix("bias", width, None)
+    norm = Norm(scale, 0.1, bias if centred else None)
+
+    def forward(ops):
+        if output == "plain":
+            return ops.norm(ops.scale(ops.embed(first), 0.3), norm)
+        return ops.add_norm(ops.embed(first), ops.embed(second), norm)[output == "sum"]
+
+    assert_agrees(native, forward, [first, second, scale, bias], [step((0, 1)), step((0, 29))])
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, *QUANTIZED, ["bfloat16", QUANTIZED[4]]], ids=str)
+@pytest.mark.parametrize(("gated", "activation"), [(False, None), (False, "gelu_tanh"), (True, "silu")])
+def test_linear(native, dtype, gated, activation):
     plans = [step((0, tokens)) for tokens in (1, 2, 3, 4, 5, 6, 7, 13, 131)]
-    for used in (bias, None):
-        assert_agrees(
-            native,
-            lambda ops, used=used: ops.linear(ops.embed(table), weight, used),
-            [table, weight, bias],
-            plans,
-            dtype,
-        )
+    for outputs, inputs in [(1, 1), (7, 3), (16, 64), (21, 33), (40, 19), (83, 1901)]:
+        parts = (Part("a", outputs), Part("b", outputs if gated else 5))
+        table, weight, bias = matrix("table", VOCAB, inputs), Weight(parts, inputs, gated), Weight(parts, gated=gated)
+        for used in (bias, None):
+
+            def forward(ops, table=table, weight=weight, used=used):
+                return ops.linear(ops.embed(table), weight, used, activation)
+
+            assert_agrees(native, forward, [table, weight, bias], plans, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", QUANTIZED[0], QUANTIZED[2]], ids=str)
+@pytest.mark.parametrize(("count", "top_k", "normalize"), [(1, 1, True), (5, 5, False), (37, 3, False), (37, 3, True)])
+def test_experts(native, dtype, count, top_k, normalize):
+    table, router = matrix("table", VOCAB, 43), matrix("router", count, 43)
+    gate_ups = tuple(Weight((Part(f"gate {each}", 21), Part(f"up {each}", 21)), 43, True) for each in range(count))
+    experts = Experts(
+        gate_ups, tuple(matrix(f"down {each}", 43, 21) for each in range(count)), "silu", top_k, normalize
+    )
+
+    def forward(ops):
+        x = ops.select_logit_rows(ops.scale(ops.embed(table), 0.3))
+        return ops.experts(x, ops.linear(x, router), experts)
+
+    plans = [step((0, 1)), step((0, 9), logits=0), step((0, 7)), step((0, 200))]
+    assert_agrees(native, forward, [table, router, *gate_ups, *experts.downs], plans, dtype)
 
 
 def test_select_logit_rows(native):
@@ -121,17 +196,17 @@ def test_select_logit_rows(native):
 
 
 def test_rotary_angles(native):
-    assert_agrees(native, lambda ops: ops.rotary_angles((1.0, 0.3, 1e-4)), [], [step((0, 5), (600, 640))])
+    assert_agrees(native, lambda ops: ops.rotary_angles((1.0, 0.3, 1e-4), 1.2), [], [step((0, 5), (600, 640))])
 
 
-def attention_case(heads, kv):
+def attention_case(heads, kv, window=0):
     table = matrix("qkv", VOCAB, (heads + 2 * kv.kv_heads) * kv.head_dim)
     frequencies = tuple(100 ** (-pair / kv.head_dim) for pair in range(0, kv.head_dim, 2))
 
     def queries(ops):
-        return ops.rotary_kv_write(ops.embed(table), ops.rotary_angles(frequencies), kv.layers - 1)
+        return ops.rotary_kv_write(ops.embed(table), ops.rotary_angles(frequencies, 1), kv.layers - 1)
 
-    return table, queries, lambda ops: ops.attention(queries(ops), kv.layers - 1, kv.head_dim**-0.5)
+    return table, queries, lambda ops: ops.attention(queries(ops), kv.layers - 1, kv.head_dim**-0.5, window)
 
 
 # A key that differs in float32's last bit can round to the neighbouring 16-bit value.
@@ -147,8 +222,25 @@ def test_rotary_kv_write_and_attention(native, dtype, tolerance, heads, kv_heads
     assert_agrees(native, attend, [table], plans, kv=kv, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e5])  # subnormal, normal and saturated in float16
+@pytest.mark.parametrize("window", [1, 16, 100, 256, 300])
+def test_attention_within_a_window(native, window):
+    table, _, attend = attention_case(6, kv := KvShape(1, 2, 18, 16, "float32"), window)
+    assert_agrees(native, attend, [table], [step((0, 255)), step((255, 611), (0, 40)), step((611, 612))], kv=kv)
+
+
+@pytest.mark.parametrize("head_dim", [8, 18, 64])
+@pytest.mark.parametrize("scale", [1e-7, 1.0, 300.0])
+def test_attention_over_a_cache_of_8_bits(native, head_dim, scale):
+    table, kv = matrix("qkv", VOCAB, 8 * head_dim), KvShape(1, 2, head_dim, 16, "float8")
+
+    def attend(ops):  # unrotated, so that both back ends round the very same keys
+        return ops.attention(ops.rotary_kv_write(ops.embed(table), None, 0), 0, 0.2 / scale**2)
+
+    assert_agrees(native, attend, [table], [step((0, 270), (0, 1)), step((270, 271), (1, 18))], kv=kv, scale=scale)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, "float8"])
+@pytest.mark.parametrize("scale", [1e-2, 1e-6, 1.0, 1e5])  # subnormal, normal and saturated in float16
 def test_cached_values_are_rounded_as_torch_rounds_them(native, dtype, scale):
     kv = KvShape(1, 8, 64, 16, dtype)
     table, _, attend = attention_case(8, kv)
@@ -165,7 +257,7 @@ class OneByOne(Recorder):
                 self.program = _kernels.Program()
                 result = getattr(self, name)(*arguments)
                 self.results.append(result)  # while a handle lives, its buffer is not reused
-                columns = [getattr(described, name) for name in described.__slots__ if name != "adapters"]
+                columns = [getattr(described, name) for name in described.__slots__]
                 self.program.replay(*columns, np.zeros(1, np.int64))
                 return result
 

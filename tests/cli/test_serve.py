@@ -4,8 +4,7 @@ import socket
 
 import pytest
 
-from relight.front.hub import locate_model
-from tests.support.checkpoints import copy_model, write_tiny_model
+from tests.support.checkpoints import copy_model, files_of, write_tiny_model
 from tests.support.server import Server, run_relight
 
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -34,7 +33,7 @@ def test_a_missing_model(model, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM. relight knows: LlamaForCausalLM"),
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM, and relight knows LlamaForCausalLM"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "has no place for"),
         ({"intermediate_size": 80}, "has the shape (75, 54), but config.json implies (80, 54)"),
@@ -59,7 +58,7 @@ def test_weights_that_give_nans_stop_the_start(tiny_model, tmp_path):
 
 
 def test_a_partly_filled_cache_is_completed(real_model, tmp_path):
-    snapshot = locate_model(real_model, None).folder
+    snapshot = files_of(real_model).path
     repository = tmp_path / snapshot.parents[1].name
     shutil.copytree(snapshot.parents[1] / "refs", repository / "refs")
     (partial := repository / "snapshots" / snapshot.name).mkdir(parents=True)

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from relight import SamplingParams, StartupError
-from relight.config.model import read_generation_defaults, read_model_config
+from relight.config.model.generation import read_generation_defaults
+from relight.config.model.reading import read_model_config
 from relight.config.settings import EngineSettings, build_settings
 from tests.support.checkpoints import copy_model
 
@@ -50,9 +51,17 @@ def test_a_config_saved_on_windows_reads_the_same(tiny_model, tmp_path, encode):
     ("changes", "words"),
     [
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "yarn"}}, "'yarn'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "'dynamic'"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [1]}}, "mrope_section"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "list 9 numbers"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"architectures": ["Qwen3ForCausalLM"], "layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 8}}, "multiple of 16"),
+        ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version is 'gemv'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
-        ({"quantization_config": {}}, "quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
     ],

@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import asdict
 
 from relight import machine
-from relight.config.model import ModelConfig, PlainRope
+from relight.config.model.rope import PlainRope
+from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.engine.capacity import plan_capacity
 from relight.errors import StartupError
@@ -20,7 +21,11 @@ LLAMA_8B = ModelConfig(
     num_attention_heads=32,
     num_key_value_heads=8,
     head_dim=128,
-    rope_parameters=PlainRope(500000),
+    rope_parameters=PlainRope(rope_theta=500000),
+    rotary_dim=128,
+    rms_norm_eps=1e-5,
+    hidden_act="silu",
+    tie_word_embeddings=False,
     max_position_embeddings=131072,
 )
 BLOCK = 16 * 128 * 1024

@@ -6,6 +6,7 @@ import pytest
 
 from relight.backends.native import _kernels
 from relight.messages import Admit, Decoding
+from tests.support.checkpoints import write_tiny_model
 from tests.support.engine import build, run_all, tokens_of
 
 BLOCK_BYTES = 2 * 2 * 16 * (18 + 32) * 2  # layers, KV heads, positions, key plus padded value, float16
@@ -43,27 +44,39 @@ def make_requests(rng):
     ]
 
 
+# The model, the settings that every run shares, and the number of runs.
+CASES = {
+    "llama": ({}, {}, 16),
+    "experts in 4 bits": ({"family": "qwen3_moe"}, {"quantization": "int4"}, 5),
+    "a window over a cache of 8 bits": ({"family": "gemma3_text"}, {"kv_cache_dtype": "fp8"}, 5),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 def test_logits_are_identical_whatever_the_batch_chunks_threads_cache_or_preemption(
-    tiny_model, instruction_set, monkeypatch
+    case, instruction_set, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(_kernels, "instruction_sets", lambda: [instruction_set])
-    rng = random.Random(0)
+    model, shared, trials = CASES[case]
+    tiny_model, rng = write_tiny_model(tmp_path, **model), random.Random(0)
+    block_bytes = BLOCK_BYTES // 2 if "kv_cache_dtype" in shared else BLOCK_BYTES
     requests = make_requests(rng)
-    scheduler, runner = build(tiny_model, threads=1, max_num_seqs=1, enable_prefix_caching=False)
+    scheduler, runner = build(tiny_model, threads=1, max_num_seqs=1, enable_prefix_caching=False, **shared)
     alone = LogitSpy(runner)
     expected = {key: tokens_of(got) for key, got in run_all(scheduler, alone, requests).items()}
 
     preemptions = cache_hits = 0
-    for trial in range(16):
+    for trial in range(trials):
         scheduler, runner = build(
             tiny_model,
             threads=rng.randint(1, 4),
             max_num_seqs=rng.randint(2, 12),
             max_num_batched_tokens=rng.choice([1, 5, 17, 64, 333, 2048]),
             block_size=rng.choice([16, 16, 32, 48]),
-            kv_cache_memory_bytes=BLOCK_BYTES * rng.choice([42, 48, 1000]),
+            kv_cache_memory_bytes=block_bytes * [42, 48, 1000][trial % 3],
             enable_prefix_caching=rng.random() < 0.8,
+            **shared,
         )
         mixed = LogitSpy(runner)
         outputs = run_all(scheduler, mixed, rng.sample(requests, len(requests)), overlap=trial % 2 == 1)

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +17,7 @@ def fake(blocks=100, **changes):
     config = {"max_sequences": 8, "max_tokens": 64, "max_logit_rows": 8, "block_size": BLOCK} | changes
     memory = FakeMemory(BLOCK)
     pool = BlockPool(blocks, memory)
-    return Scheduler(SchedulerConfig(**config), pool), Runner(FakeExecutor(memory, pool), BLOCK)
+    return Scheduler(SchedulerConfig(**config), pool), Runner(FakeExecutor(memory, pool), BLOCK, adapters=None)
 
 
 def random_request(rng, sequence_id, stems):
@@ -126,3 +127,16 @@ def test_the_pool_reuses_touched_memory_before_it_grows():
     for index in range(10):
         run_all(scheduler, runner, [Admit(index, [index] * 10, Decoding(max_tokens=2))])
     assert max(runner.executor.memory.slots) < 3 * BLOCK
+
+
+def test_a_batch_has_no_more_adapters_than_slots_and_a_busy_one_does_not_starve_the_others():
+    scheduler, runner = make(adapter_slots=2)
+    runner.adapters = SimpleNamespace(install=lambda slot, digest: None)
+    for index, adapter in enumerate(["a", "b", "c", "a", ""]):
+        scheduler.add(Admit(index, [index + 1], Decoding(max_tokens=2 + index, adapter=adapter)))
+    batches = []
+    while plan := scheduler.plan():
+        runner.forward(plan)
+        scheduler.commit(plan, runner.sample(plan))
+        batches.append({chunk.sequence.id: chunk.adapter_slot for chunk in plan})
+    assert batches[:4] == [{0: 0, 1: 1, 4: -1}, {0: 0, 1: 1, 4: -1}, {1: 1, 2: 0, 4: -1}, {2: 0, 3: 1, 4: -1}]

@@ -6,6 +6,10 @@ import shutil
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
+from relight.config.settings import EngineSettings
+from relight.front.model_files import locate_model
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{{ eos_token }}{% endfor %}"
@@ -27,14 +31,60 @@ TINY = {
 }
 
 
-def write_tiny_model(folder, dtype=torch.bfloat16, shard_size="1GB", **overrides):
+# Quantized formats need sizes that their groups and words divide.
+ROUND = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "head_dim": 32,
+    "num_attention_heads": 4,
+    "initializer_range": 0.1,
+}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 0.7,
+}
+# What each family has beyond TINY, at values that are not its defaults.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 37},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma3_text": {
+        "sliding_window": 37,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 30,
+    },
+    "phi3": {"head_dim": None, "hidden_size": 60, "sliding_window": 280, "pad_token_id": None},
+    "granite": _MULTIPLIERS,
+    "gpt2": {"head_dim": None, "num_key_value_heads": None, "intermediate_size": None, "n_inner": 75},
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 21, "norm_topk_prob": True},
+    "mixtral": _EXPERTS,
+    "granitemoe": _EXPERTS | _MULTIPLIERS | {"head_dim": None, "hidden_size": 60},
+}
+
+
+def tiny_network(family="llama", **overrides):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | overrides))
+    given = TINY | FAMILIES[family] | overrides
+    config = {key: value for key, value in given.items() if value is not None or key == "pad_token_id"}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **config), experts_implementation="eager"
+    )
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return model.eval()
 
+
+def write_tiny_model(folder, dtype=torch.bfloat16, shard_size="1GB", **overrides):
+    tiny_network(**overrides).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return write_tokenizer(folder)
+
+
+def write_tokenizer(folder):
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     text = ["the quick brown fox jumps over the lazy dog, naïve café 日本語"] * 2
     tokenizer.train_from_iterator(text, vocab_size=290, special_tokens=["<s>", "</s>"], show_progress=False)
@@ -52,8 +102,30 @@ def copy_model(source, target, file="config.json", **changes):
     return target
 
 
+def edit_config(folder, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - without} | changes))
+    return folder
+
+
+def rewrite_tensors(folder, change):
+    """`change` takes the tensors by name, and returns the new ones."""
+    path = folder / "model.safetensors"
+    changed = change({name: tensor.clone() for name, tensor in load_file(path).items()})
+    save_file({name: tensor.contiguous() for name, tensor in changed.items()}, path, metadata={"format": "pt"})
+    return folder
+
+
+def files_of(model):
+    return locate_model(EngineSettings(model=str(model)))
+
+
+def load_reference(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, experts_implementation="eager")
+
+
 def reference_logprobs(model, token_ids):
-    """Every position's log-probabilities from Transformers in float32."""
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    """Every position's log-probabilities from Transformers in float32. `model` may be loaded already."""
+    reference = model if isinstance(model, torch.nn.Module) else load_reference(model)
     with torch.no_grad():
         return reference(torch.tensor([token_ids])).logits[0].log_softmax(-1)

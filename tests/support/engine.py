@@ -1,16 +1,21 @@
 """An engine's parts in the test's own process."""
 
+import random
 from types import SimpleNamespace
 
-from relight.config.model import read_model_config
+import numpy as np
+
+from relight.config.model.reading import read_model_config
 from relight.config.settings import EngineSettings
 from relight.engine.segments import Keeper
 from relight.engine.startup import build_engine
-from relight.messages import Launch
+from relight.messages import Admit, Decoding, Launch
+from tests.support.checkpoints import reference_logprobs
 
 
 def build(folder, keeper=None, **settings):
-    launch = Launch(EngineSettings(model=str(folder), **settings), str(folder), read_model_config(folder), {})
+    config = read_model_config(folder, settings.get("hf_overrides"))
+    launch = Launch(EngineSettings(model=str(folder), **settings), str(folder), config, {})
     scheduler, runner, _ = build_engine(launch, keeper or Keeper({}, None), lambda progress: None)
     return scheduler, runner
 
@@ -54,3 +59,20 @@ def run_all(scheduler, runner, requests, **options):
 
 def tokens_of(outputs):
     return [token_id for output in outputs for token_id in output.token_ids]
+
+
+def assert_matches(reference, engine, *, length=300, adapter="", tolerance=5e-4):
+    """Scores a prompt in chunks and then decodes. `reference` is what reference_logprobs takes."""
+    prompt = random.Random(0).choices(range(256), k=length)
+    request = Admit(0, prompt, Decoding(max_tokens=20, logprobs=0, prompt_logprobs=0, adapter=adapter))
+    outputs = run_all(*engine, [request])[0]
+    tokens = prompt + tokens_of(outputs)
+    expected = reference_logprobs(reference, tokens)[:-1]
+    got = [score.logprob for output in outputs for score in output.prompt_scores + output.scores]
+    np.testing.assert_allclose(got, expected[range(len(expected)), tokens[1:]], atol=tolerance)
+    assert tokens[length:] == expected[length - 1 :].argmax(-1).tolist()
+
+
+def exact(folder, **settings):
+    """An engine whose cache loses nothing, and that cuts a prompt at odd places."""
+    return build(folder, dtype="float32", max_num_batched_tokens=77, **settings)

@@ -6,11 +6,11 @@ import pytest
 import transformers
 
 from relight.errors import InvalidRequestError, StartupError
-from relight.front.hub import locate_model
 from relight.front.prompts import Prompter
 from relight.front.request import Chat
 from relight.text.chat_template import load_chat_template
 from relight.text.tokenizer import Tokenizer
+from tests.support.checkpoints import files_of
 from tests.support.parrot import TEMPLATE, TOOLS
 
 CONVERSATIONS = [
@@ -35,9 +35,9 @@ ELABORATE = """
 
 
 def prompt(model, template=None, messages=CONVERSATIONS[0], add_special_tokens=False, **options):
-    files = locate_model(str(model), None)
-    tokenizer = Tokenizer(files.folder)
-    prompter = Prompter(tokenizer, load_chat_template(files.folder, tokenizer, template), files.config.vocab_size, 2048)
+    files = files_of(str(model))
+    tokenizer = Tokenizer(files.path)
+    prompter = Prompter(tokenizer, load_chat_template(files.path, tokenizer, template), files.config.vocab_size, 2048)
     return prompter.prompt(
         prompter.template.render(Chat(messages=messages, **options)), add_special_tokens, None, "messages"
     )

@@ -3,10 +3,10 @@ import random
 import pytest
 import tokenizers
 
-from relight.front.hub import locate_model
 from relight.text.detokenizer import Detokenizer
 from relight.text.stop_strings import StopStrings
 from relight.text.tokenizer import Tokenizer
+from tests.support.checkpoints import files_of
 
 TEXT = "naïve café 日本語 👩‍👩‍👧 the  fox \ufffd jumps\n"
 
@@ -31,7 +31,7 @@ def sentencepiece(tmp_path_factory):
 @pytest.fixture(params=["tiny_model", "real_model", "sentencepiece"])
 def tokenizer(request):
     model = request.getfixturevalue(request.param)
-    return Tokenizer(locate_model(model, None).folder if isinstance(model, str) else model)
+    return Tokenizer(files_of(model).path if isinstance(model, str) else model)
 
 
 def detokenize(tokenizer, prompt, output, skip=True):

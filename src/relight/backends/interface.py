@@ -1,27 +1,50 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relight.backends.ops import Model, Weight
+from relight.backends.ops import Model, Part, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
-from relight.backends.step import Step
+from relight.backends.step import Ints, Step
+from relight.config.encoding import Dtype, Encoding
 from relight.messages import Score
 
 Bytes = NDArray[np.uint8]
-Dtype = Literal["float32", "float16", "bfloat16"]
-DTYPE_BYTES: dict[Dtype, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
+Floats = NDArray[np.float32]
 
 
-class Packed(NamedTuple):
-    """A weight in a back end's own layout."""
+class Slab(NamedTuple):
+    """Neighbouring outputs of one part, as a checkpoint's reader hands them over."""
 
-    data: Bytes
+    values: NDArray[Any]  # [outputs, inputs], contiguous. A code takes a byte, and a bfloat16 is a uint16
     dtype: Dtype
+    scales: Floats | None = None  # [outputs, groups]
+    shifts: Floats | None = None
+    order: Ints | None = None  # the input that each column stands for
+
+
+class Piece(NamedTuple):
+    """A weight in a back end's own layout. Where its parts differ in their encoding, each is a piece by itself."""
+
+    weight: Weight
+    encoding: Encoding
+    data: Bytes
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to one part: up(down(x)) * scale."""
+
+    down: Piece
+    up: Piece
+    scale: float
+
+
+Packed = Mapping[Weight, list[Piece]]
+Adapter = Mapping[Part, LowRank]
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,8 @@ class Limits:
     tokens: int
     logit_rows: int
     blocks: int
+    adapters: int = 0
+    adapter_rank: int = 0
 
 
 class Executor(Protocol):
@@ -50,6 +75,9 @@ class Executor(Protocol):
 
         A back end whose Python stack already shows the operation returns none.
         """
+
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Later steps apply it to the tokens that name this slot."""
 
     def forward(self, step: Step) -> None: ...
 
@@ -65,17 +93,15 @@ class Executor(Protocol):
 class Backend(Protocol):
     description: str
 
-    def packed_bytes(self, weight: Weight, dtype: Dtype) -> int: ...
+    def packed_bytes(self, weight: Weight, encoding: Encoding) -> int: ...
 
-    def pack(self, weight: Weight, parts: Iterable[Bytes], into: Packed) -> None:
-        """Parts are row-major, and already in the dtype to store. The target starts out zeroed."""
+    def pack(self, into: Piece, part: int, first_output: int, slab: Slab) -> None:
+        """The piece starts out zeroed. A slab has its encoding, or else has floats that are to be quantized."""
 
     def kv_block_bytes(self, kv: KvShape) -> int: ...
 
     def device_memory(self) -> int | None:
         """Free bytes on the accelerator, or None when the model runs in the host's memory."""
 
-    def load(
-        self, model: Model, weights: Mapping[Weight, Packed], kv: KvShape, pool: Bytes | None, limits: Limits
-    ) -> Executor:
+    def load(self, model: Model, weights: Packed, kv: KvShape, pool: Bytes | None, limits: Limits) -> Executor:
         """`pool` is [blocks, kv_block_bytes], perhaps with gaps between blocks. An accelerator makes its own."""

@@ -1,49 +1,103 @@
 """All that a model may use: weights that it declares, and operations on activations that it can't look into."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+from relight.config.model.shape import Activation
 
 Tensor = TypeVar("Tensor")  # one row for each token of the step
+Role = Literal["layer", "expert", "router", "embedding", "head"]
 
 
-@dataclass(frozen=True)
-class Weight:
-    """Checkpoint tensors stacked along their outputs, so that one product computes them all."""
+class Part(NamedTuple):
+    """Some outputs of one tensor, named and laid out as in the family's Hugging Face checkpoints."""
 
-    parts: tuple[tuple[str, int], ...]  # each tensor's name and outputs
+    name: str
+    outputs: int
+    first: int = 0  # these are outputs from here on,
+    of: int = 0  # of this many, if the tensor has more
+    stacked: tuple[int, int] | None = None  # the tensor stacks experts: this one, of so many
+    transposed: bool = False  # it is stored as [inputs, outputs]
+    plus_one: bool = False  # it is stored less one
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+class Weight(NamedTuple):
+    """Parts stacked along their outputs, so that one product computes them all."""
+
+    parts: tuple[Part, ...]
     inputs: int | None = None  # None for a vector
     gated: bool = False  # the two parts are the gate and the up half of a gated activation
+    role: Role = "layer"
 
     @property
     def name(self) -> str:
-        return self.parts[0][0]
+        return self.parts[0].name
 
     @property
     def outputs(self) -> int:
-        return sum(outputs for _, outputs in self.parts)
+        return sum(part.outputs for part in self.parts)
+
+    @property
+    def adaptable(self) -> bool:
+        """Whether a LoRA adapter may add to it."""
+        return self.inputs is not None and self.role in ("layer", "router", "head")
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or with a bias a layer norm."""
+
+    weight: Weight
+    eps: float
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_ups: tuple[Weight, ...]
+    downs: tuple[Weight, ...]
+    activation: Activation
+    top_k: int
+    normalize: bool  # the chosen experts' shares sum to 1, rather than all experts'
 
 
 class Ops(Protocol[Tensor]):
-    """Token ids, positions and block tables come from the step that is running."""
+    """Token ids, positions, adapters and block tables come from the step that is running."""
 
-    def embed(self, table: Weight) -> Tensor: ...
+    def embed(self, table: Weight, by_position: bool = False) -> Tensor: ...
 
-    def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor: ...
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Weight, eps: float) -> tuple[Tensor, Tensor]:
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """Returns the norm of x + residual, and that sum."""
 
-    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        """A gated weight gives silu(gate) * up."""
+    def linear(
+        self, x: Tensor, weight: Weight, bias: Weight | None = None, activation: Activation | None = None
+    ) -> Tensor:
+        """Each token's adapter is added before the activation. A gated weight gives activation(gate) * up."""
 
-    def rotary_angles(self, frequencies: tuple[float, ...]) -> Tensor:
-        """The cosines, then the sines, of each token's position times the frequencies."""
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        """Sums each token's top experts, weighted by the softmax of the logits."""
 
-    def rotary_kv_write(self, qkv: Tensor, angles: Tensor, layer: int) -> Tensor:
-        """Rotates queries and keys, caches keys and values, and returns the queries."""
+    def rotary_angles(self, frequencies: tuple[float, ...], magnitude: float) -> Tensor:
+        """The cosines, then the sines, of each token's position times the frequencies, all times the magnitude."""
 
-    def attention(self, queries: Tensor, layer: int, scale: float) -> Tensor:
-        """Each token attends to the cached positions of its sequence, up to its own."""
+    def rotary_kv_write(
+        self, qkv: Tensor, angles: Tensor | None, layer: int, head_norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        """Norms each query and key head, rotates as much of it as the angles cover, and returns the queries.
+
+        The keys and values go into the cache.
+        """
+
+    def attention(self, queries: Tensor, layer: int, scale: float, window: int = 0) -> Tensor:
+        """Each token attends to the cached positions of its sequence up to its own: the last `window`, or all."""
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
         """Keeps only the tokens whose logits the step asks for."""

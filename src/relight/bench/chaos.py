@@ -19,7 +19,7 @@ import msgspec
 from relight.bench.local_server import Footprint, LocalServer
 from relight.config.settings import EngineSettings
 from relight.errors import RelightError
-from relight.front.hub import locate_model
+from relight.front.model_files import locate_model
 from relight.front.progress import progress_bar
 
 _FATAL_SIGNALS = [signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGABRT]
@@ -109,7 +109,7 @@ class _Load:
 
 
 def run_chaos(settings: EngineSettings, plan: ChaosPlan) -> Outcome:
-    vocab_size = locate_model(settings.model, settings.revision).config.vocab_size
+    vocab_size = locate_model(settings).config.vocab_size
     rng, outcome = random.Random(settings.seed), Outcome()
     requests = [_request(rng, index, plan, vocab_size) for index in range(plan.streams)]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(plan.streams) as pool:

@@ -97,8 +97,12 @@ class LocalServer:
 
 def _flags(settings: EngineSettings) -> Iterator[str]:
     for field in msgspec.structs.fields(settings):
-        if not field.required and (value := getattr(settings, field.name)) != field.default:
-            yield flag("no_" * (not value) + field.name) if isinstance(value, bool) else f"{flag(field.name)}={value}"
+        if field.required or (value := getattr(settings, field.name)) == field.default:
+            continue
+        if isinstance(value, bool):
+            yield flag("no_" * (not value) + field.name)
+        else:
+            yield f"{flag(field.name)}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
 def _read_port(log: Iterator[str]) -> int:

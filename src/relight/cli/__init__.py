@@ -4,12 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from relight.cli import bench, replay, serve
+from relight.cli import bench, plan, replay, serve
 from relight.cli.flags import normalize
 from relight.errors import RelightError
 from relight.version import __version__
 
-_COMMANDS = {"serve": serve, "replay": replay, "bench": bench}
+_COMMANDS = {"serve": serve, "plan": plan, "replay": replay, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

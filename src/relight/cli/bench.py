@@ -2,10 +2,10 @@
 
 import argparse
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from relight.cli.flags import add_flags, settings_from
+from relight.cli.flags import add_flags, at_least, settings_from
 from relight.config.settings import EngineSettings
 
 _CHAOS = (
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--output-len", 128, 2, "tokens in each reply"),
     ]:
         chaos.add_argument(
-            name, type=_at_least(least), default=default, metavar="N", help=f"{text} (default: {default})"
+            name, type=at_least(least), default=default, metavar="N", help=f"{text} (default: {default})"
         )
     add_flags(chaos, EngineSettings)
 
@@ -39,12 +39,3 @@ def run(values: Mapping[str, Any]) -> int:
     outcome = run_chaos(settings_from(values, EngineSettings), plan)
     print(outcome.summary())
     return 1 if outcome.lost or outcome.changed else 0
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more")
-        return int(text)
-
-    return whole_number

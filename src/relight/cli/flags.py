@@ -1,13 +1,15 @@
 """Derives command-line flags from a settings struct."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
 from relight.config import inert
 from relight.config.settings import Settings, build_settings, flag
+
+_SHORT = {"quantization": ["-q"]}
 
 
 def normalize(arguments: Sequence[str]) -> list[str]:
@@ -40,16 +42,25 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> No
             options["metavar"] = "JSON"
         else:
             options["metavar"] = "TEXT" if str in (base, *get_args(base)) else "N"
-        group.add_argument(flag(field.name), **options)
+        group.add_argument(*_SHORT.get(field.name, ()), flag(field.name), **options)
 
 
-def add_inert_flags(parser: argparse.ArgumentParser) -> None:
+def add_inert_flags(parser: argparse.ArgumentParser, but: str = "") -> None:
     for name in inert.SWITCHES:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    for name in inert.VALUES:
+    for name in inert.VALUES.keys() - {but}:
         parser.add_argument(flag(name), help=argparse.SUPPRESS)
 
 
 def settings_from(values: Mapping[str, object], kind: type[Settings]) -> Settings:
     wanted = {*kind.__struct_fields__, *inert.VALUES}
     return build_settings(kind, {name: value for name, value in values.items() if name in wanted})
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more")
+        return int(text)
+
+    return whole_number

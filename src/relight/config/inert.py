@@ -21,8 +21,8 @@ VALUES: dict[str, tuple[str, ...]] = {
     "data_parallel_size": ("1",),
     "gpu_memory_utilization": (),
     "guided_decoding_backend": (),
-    "kv_cache_dtype": ("auto",),
-    "load_format": ("auto", "safetensors"),
+    "lora_dtype": (),
+    "max_cpu_loras": (),
     "pipeline_parallel_size": ("1",),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs", "priority"),
@@ -32,7 +32,7 @@ VALUES: dict[str, tuple[str, ...]] = {
     "tokenizer_mode": ("auto", "hf"),
 }
 # These are taken only when they ask for nothing.
-_UNSET = ("enable_lora", "hf_overrides", "quantization", "skip_tokenizer_init", "speculative_config", "tokenizer")
+_UNSET = ("skip_tokenizer_init", "speculative_config")
 
 
 def is_inert(name: str, value: object) -> bool:

@@ -15,15 +15,30 @@ from relight.config.inert import is_inert
 from relight.errors import StartupError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-_SIZE = {"size": True}  # marks the settings that also take 32k or 4G
+SIZE = {"size": True}  # marks the settings that also take 32k or 4G
 _JSON = {"json": True}  # and those that also take JSON text
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
     """Model and engine"""
 
-    model: Annotated[str, Meta(description="a name on the Hugging Face hub, or a folder")]
+    model: Annotated[str, Meta(description="a name on the Hugging Face hub, a folder, or a GGUF file")]
     revision: Annotated[str | None, Meta(description="the hub branch, tag or commit")] = None
+    tokenizer: Annotated[
+        str | None, Meta(description="a hub name or a folder whose tokenizer and template replace the model's")
+    ] = None
+    hf_overrides: Annotated[
+        dict[str, Any], Meta(description="values that replace those in config.json", extra=_JSON)
+    ] = {}
+    load_format: Annotated[
+        Literal["auto", "safetensors", "gguf", "dummy"], Meta(description="dummy gives random weights, for sizing")
+    ] = "auto"
+    quantization: Annotated[
+        Literal["int8", "int4", "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "gguf"] | None,
+        Meta(
+            description="int8, int4 or fp8 quantizes a 16-bit checkpoint while loading; a quantized one needs no flag"
+        ),
+    ] = None
     chat_template: Annotated[str | None, Meta(description="a Jinja file or text, in place of the model's")] = None
     tool_call_parser: Annotated[
         Literal[
@@ -43,22 +58,29 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         Meta(description="the KV cache's precision; auto is float16. Weights keep their stored precision"),
     ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3", "float16", "bfloat16"],
+        Meta(description="fp8 halves the KV cache; auto follows --dtype"),
+    ] = "auto"
     max_model_len: Annotated[
         Count | Literal["auto"] | None,
-        Meta(description="tokens in a prompt plus its output (default: the model's limit, or what fits)", extra=_SIZE),
+        Meta(description="tokens in a prompt plus its output (default: the model's limit, or what fits)", extra=SIZE),
     ] = None
     max_num_seqs: Annotated[Count, Meta(description="sequences that run at once")] = 128
     max_num_batched_tokens: Annotated[
         Count | None,
-        Meta(description="tokens in one step (default: 512, or the context without chunked prefill)", extra=_SIZE),
+        Meta(description="tokens in one step (default: 512, or the context without chunked prefill)", extra=SIZE),
     ] = None
     block_size: Annotated[int, Meta(description="tokens in a KV block", ge=16, le=1024, multiple_of=16)] = 16
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2**46)] | None,
-        Meta(description="the most that the KV cache may grow to (default: half the free memory)", extra=_SIZE),
+        Meta(description="the most that the KV cache may grow to (default: half the free memory)", extra=SIZE),
     ] = None
     enable_prefix_caching: Annotated[bool, Meta(description="compute a shared prefix only once")] = True
     enable_chunked_prefill: Annotated[bool, Meta(description="spread a long prompt over several steps")] = True
+    enable_lora: Annotated[bool, Meta(description="let requests use LoRA adapters")] = False
+    max_loras: Annotated[int, Meta(description="different adapters in one batch", ge=1, le=1024)] = 4
+    max_lora_rank: Annotated[int, Meta(description="the highest rank that an adapter may have", ge=1, le=1024)] = 16
     kernels: Annotated[
         Literal["auto", "native", "torch"], Meta(description="the back end; auto is native on a CPU, else torch")
     ] = "auto"
@@ -86,6 +108,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     served_model_name: Annotated[
         list[str], Meta(description="names that requests may use; replies carry the first (default: MODEL)")
     ] = []
+    lora_modules: Annotated[
+        list[str], Meta(description='adapters that requests may name as their model: NAME=PATH, or {"name", "path"}')
+    ] = []
     max_waiting_seqs: Annotated[Count, Meta(description="queued sequences, beyond which requests get a 429")] = 4096
     shutdown_timeout: Annotated[
         float, Meta(description="seconds that running requests get to finish after SIGTERM or Ctrl-C", ge=0, le=1e6)
@@ -112,6 +137,10 @@ class AccessSettings(Struct, frozen=True, kw_only=True):
     allowed_headers: Annotated[list[str], Meta(description="their headers (default: any)", extra=_JSON)] = []
     allow_credentials: Annotated[bool, Meta(description="let them send cookies")] = False
     trust_request_chat_template: Annotated[bool, Meta(description="let a request bring its own chat template")] = False
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        Meta(description="let clients load and unload adapters by their paths (or $VLLM_ALLOW_RUNTIME_LORA_UPDATING)"),
+    ] = False
     ssl_certfile: Annotated[str | None, Meta(description="a PEM certificate chain, to serve HTTPS")] = None
     ssl_keyfile: Annotated[str | None, Meta(description="its private key, if that is in another file")] = None
     ssl_ca_certs: Annotated[str | None, Meta(description="the authorities that sign clients' certificates")] = None
@@ -140,10 +169,12 @@ def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settin
             value = os.fspath(value)
         elif isinstance(value, Integral) and not isinstance(value, bool):
             value = int(value)
+        if name == "quantization" and value in ("None", "none", ""):
+            continue
         if name == "max_model_len" and value in (-1, "-1"):
             value = "auto"
         annotation = fields[name]
-        if isinstance(value, str) and annotation.__metadata__[-1].extra == _SIZE and value != "auto":
+        if isinstance(value, str) and annotation.__metadata__[-1].extra == SIZE and value != "auto":
             value = _parse_size(name, value)
         if annotation.__metadata__[-1].extra == _JSON:
             value = _parse_json(name, value)

@@ -1,6 +1,6 @@
 """Works out the context, step size and KV pool that fit, before any weight is loaded."""
 
-from relight.config.model import ModelConfig
+from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.errors import StartupError
 from relight.messages import Capacity
@@ -22,14 +22,13 @@ def plan_capacity(
             "(max_position_embeddings in config.json)."
         )
     context = requested or model.max_position_embeddings
-    logit_rows = max(settings.max_num_seqs, _MIN_LOGIT_ROWS)
-    step_tokens = _step_tokens(settings, context)
-    spare = available - weight_bytes - _working_bytes(model, step_tokens, logit_rows)
+    logit_rows, step_tokens = _logit_rows(settings), _step_tokens(settings, context)
+    spare = available - weight_bytes - working_bytes(settings, model)
     if spare < block_bytes:
         raise StartupError(
             f"The model needs {format_bytes(available - spare + block_bytes)} with its buffers, "
-            f"but only {format_bytes(available)} is available. Free some memory, choose a smaller model, or "
-            "lower --max-num-seqs and --max-num-batched-tokens."
+            f"but only {format_bytes(available)} is available. Free some memory, or choose a smaller model or a "
+            "--quantization. `relight plan` shows what would fit."
         )
 
     context_blocks = -(-context // settings.block_size)
@@ -84,8 +83,14 @@ def _step_tokens(settings: EngineSettings, context: int) -> int:
     return tokens or max(context, settings.max_num_seqs)
 
 
-def _working_bytes(model: ModelConfig, step_tokens: int, logit_rows: int) -> int:
-    """An upper estimate of the float32 activations that are alive at once."""
+def _logit_rows(settings: EngineSettings) -> int:
+    return max(settings.max_num_seqs, _MIN_LOGIT_ROWS)
+
+
+def working_bytes(settings: EngineSettings, model: ModelConfig) -> int:
+    """An upper estimate of the float32 activations that are alive at once, and of the processes themselves."""
+    context = settings.max_model_len if isinstance(settings.max_model_len, int) else model.max_position_embeddings
     heads = (model.num_attention_heads + model.num_key_value_heads) * model.head_dim
-    per_token = 6 * model.hidden_size + 3 * heads + 3 * model.intermediate_size
-    return 4 * (step_tokens * per_token + logit_rows * model.vocab_size) + _PROCESS_BYTES
+    copies = model.num_experts_per_tok if model.num_local_experts else 0
+    per_token = (6 + 2 * copies) * model.hidden_size + 3 * heads + 4 * model.active_inner_size
+    return 4 * (_step_tokens(settings, context) * per_token + _logit_rows(settings) * model.vocab_size) + _PROCESS_BYTES

@@ -2,6 +2,7 @@
 
 import select
 import socket
+from collections import deque
 
 from relight.messages import FrameReader, ToEngine, ToFront, frame
 
@@ -12,6 +13,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._reader: FrameReader[ToEngine] = FrameReader(ToEngine)
+        self.descriptors: deque[int] = deque()  # each arrives no later than the message that it belongs to
         self._held = b""
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
@@ -21,7 +23,8 @@ class Channel:
         messages: list[ToEngine] = []
         wait = None if timeout is None else timeout * 1000
         while self._poll.poll(wait):
-            data = self._socket.recv(_READ_BYTES)
+            data, descriptors, _, _ = socket.recv_fds(self._socket, _READ_BYTES, 1)
+            self.descriptors += descriptors
             if not data:
                 raise ConnectionResetError("The front has closed the channel.")
             messages.extend(self._reader.feed(data))

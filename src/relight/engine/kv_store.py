@@ -12,13 +12,14 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from relight.backends.interface import Dtype
+from relight.config.encoding import Dtype
 from relight.engine.segments import Segment
 
 HEADER_BYTES = 64
 _CHECKSUM, _HASH, _CHECKED = slice(0, 8), slice(32, 64), slice(32, None)
 _GROWTH_BYTES = 4 << 20  # small enough that taking it doesn't show as a stall
-# A value is finite unless all of these bits are set.
+_FLOAT8_NAN = 0x7F  # a key of 8 bits is written as this if it, or its value, is not finite
+# A wider value is finite unless all of these bits are set.
 _EXPONENT_BITS: dict[Dtype, np.integer] = {
     "float32": np.uint32(0x7F800000),
     "float16": np.uint16(0x7C00),
@@ -43,7 +44,7 @@ class BlockStore(Protocol):
 
 class SharedKvStore:
     def __init__(self, segment: Segment, blocks: int, block_bytes: int, dtype: Dtype) -> None:
-        self._segment, self._exponent = segment, _EXPONENT_BITS[dtype]
+        self._segment, self._exponent = segment, _EXPONENT_BITS.get(dtype)
         self._stride = HEADER_BYTES + block_bytes
         self._backed = min(blocks, segment.size // self._stride)
         segment.resize(self._backed * self._stride)  # a pool that has become smaller gives the rest back
@@ -66,11 +67,16 @@ class SharedKvStore:
 
     def publish(self, block: int, prefix_hash: bytes) -> bool:
         # A checksum can't tell a wrong block from a right one, and a NaN would spread to every request that shares it.
-        if (self.data[block].view(self._exponent.dtype) & self._exponent).max() == self._exponent:
+        if not self._is_finite(block):
             return False
         self._blocks[block, _HASH] = np.frombuffer(prefix_hash, np.uint8)
         self._blocks[block, _CHECKSUM] = np.frombuffer(self._checksum(block), np.uint8)
         return True
+
+    def _is_finite(self, block: int) -> bool:
+        if self._exponent is None:
+            return not (self.data[block] == _FLOAT8_NAN).any()
+        return bool((self.data[block].view(self._exponent.dtype) & self._exponent).max() != self._exponent)
 
     def _checksum(self, block: int) -> bytes:
         return xxhash.xxh3_64_digest(self._blocks[block, _CHECKED].data)

@@ -10,10 +10,13 @@ from relight.engine.grammars import Grammars
 from relight.engine.rerun import rerun
 from relight.engine.runner import Runner, request_error
 from relight.engine.scheduler import Scheduler
+from relight.engine.segments import Segment
 from relight.messages import (
     IDLE_SECONDS,
     Abort,
+    AddAdapter,
     Admit,
+    DropAdapter,
     Idle,
     Refused,
     Rerun,
@@ -64,6 +67,10 @@ class EngineLoop:
                 self._scheduler.abort(message.sequence_id)
             case Vocabulary():
                 self._grammars.load(message)
+            case AddAdapter():
+                self._runner.adapters.add(message, Segment(self._channel.descriptors.popleft()))
+            case DropAdapter():
+                self._runner.adapters.drop(message.digest)
             case Rerun():
                 rerun(message, self._channel, self._scheduler, self._runner, self._grammars)
                 raise SystemExit

@@ -1,6 +1,7 @@
 """Runs the step from a crash report again, with exactly the chunks that it had."""
 
 import time
+from functools import partial
 
 from relight.engine.channel import Channel
 from relight.engine.grammars import Grammars
@@ -22,6 +23,9 @@ def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner
     batch = []
     for admission, start, end in request.chunks:
         sequence = Sequence(admission, grammars.matcher(admission) if admission.decoding.grammar else None)
+        if adapter := admission.decoding.adapter:
+            scheduler.slots.claim(adapter, {each.decoding.adapter for each, _, _ in request.chunks})
+        chunk = partial(Chunk, sequence, blocks=sequence.blocks, adapter_slot=scheduler.slots.of(adapter))
         prefixes = sequence.prefixes(config.block_size)[: start // config.block_size]
         sequence.blocks.extend(block_of[prefix] for prefix in prefixes if prefix in block_of)
         cached = len(sequence.blocks) * config.block_size
@@ -30,8 +34,8 @@ def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner
         block_of.update(zip(prefixes, sequence.blocks, strict=False))
         for first in range(cached, start, config.max_tokens):
             last = min(first + config.max_tokens, start)
-            run([Chunk(sequence, first, last, last, sequence.tokens[first:last], sequence.blocks, completes=False)])
+            run([chunk(first, last, last, sequence.tokens[first:last], completes=False)])
         logits_start = min(max(start, sequence.first_logit_position), end)
         completes = end == len(sequence.tokens)
-        batch.append(Chunk(sequence, start, end, logits_start, sequence.tokens[start:end], sequence.blocks, completes))
+        batch.append(chunk(start, end, logits_start, sequence.tokens[start:end], completes=completes))
     run(batch)

@@ -7,6 +7,7 @@ import numpy as np
 from relight.backends.interface import Executor
 from relight.backends.sampling import NO_IDS, NOT_FINITE, SampleRow, ScoreRow, noise_key
 from relight.backends.step import BASE_MODEL, Ints, Step
+from relight.engine.adapters import Adapters
 from relight.engine.sequence import Chunk, Plan, Sequence
 from relight.errors import ConstraintError
 from relight.messages import Score, SequenceOutput
@@ -25,28 +26,31 @@ def request_error(error: Exception) -> str:
 
 
 def describe_step(plan: Plan, block_size: int) -> Step:
-    token_ids, positions, slots, tables, logit_rows = (array("i") for _ in range(5))
+    token_ids, positions, slots, adapters, tables, logit_rows = (array("i") for _ in range(6))
     token_starts, table_starts = array("i", [0]), array("i", [0])
     for chunk in plan:
         token_ids += chunk.token_ids
         tables += chunk.blocks
+        adapters += array("i", [chunk.adapter_slot]) * (chunk.end - chunk.start)
         for position in range(chunk.start, chunk.end):
             positions.append(position)
             slots.append(chunk.blocks[position // block_size] * block_size + position % block_size)
         logit_rows.extend(range(len(token_ids) - (chunk.end - chunk.logits_start), len(token_ids)))
         token_starts.append(len(token_ids))
         table_starts.append(len(tables))
-    adapters = array("i", [BASE_MODEL]) * len(token_ids)
     columns = (token_ids, positions, slots, adapters, token_starts, table_starts, tables, logit_rows)
     return Step(*(np.frombuffer(column, np.int32) for column in columns))
 
 
 class Runner:
-    def __init__(self, executor: Executor, block_size: int) -> None:
-        self.executor, self._block_size = executor, block_size
+    def __init__(self, executor: Executor, block_size: int, adapters: Adapters) -> None:
+        self.executor, self._block_size, self.adapters = executor, block_size, adapters
 
     def forward(self, plan: Plan) -> None:
         """May run before the previous step is committed."""
+        for chunk in plan:
+            if chunk.adapter_slot != BASE_MODEL:
+                self.adapters.install(chunk.adapter_slot, chunk.sequence.decoding.adapter)
         self.executor.forward(describe_step(plan, self._block_size))
 
     def sample(self, plan: Plan) -> list[SequenceOutput]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from relight.backends.step import sample_reference
+from relight.engine.adapter_slots import AdapterSlots
 from relight.engine.block_pool import BlockPool
 from relight.engine.sequence import Chunk, Plan, Sequence
 from relight.messages import Admit, SequenceOutput
@@ -24,6 +25,7 @@ class SchedulerConfig:
     block_size: int
     prefix_caching: bool = True
     chunked_prefill: bool = True
+    adapter_slots: int = 0
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class _Budget:
 class Scheduler:
     def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
         self.config, self.pool = config, pool
+        self.slots = AdapterSlots(config.adapter_slots)
         self.preemptions = 0
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -102,10 +105,14 @@ class Scheduler:
 
     def _admit(self, budget: _Budget, plan: Plan) -> None:
         """The one way in, for new, preempted and replayed sequences alike."""
-        size = self.config.block_size
-        for sequence in sorted(self._waiting.values(), key=_priority)[: self.config.max_sequences - len(self._running)]:
-            if not (budget.tokens and budget.logit_rows):
+        size, seats, slots_full = self.config.block_size, self.config.max_sequences - len(self._running), False
+        for sequence in sorted(self._waiting.values(), key=_priority):
+            if not (seats and budget.tokens and budget.logit_rows):
                 return
+            # Once one waits for a slot, no later adapter passes it, or a busy one could keep its slot for ever.
+            if sequence.decoding.adapter and (slots_full := slots_full or not self._claim_slot(sequence)):
+                continue
+            seats -= 1
             prefixes = sequence.prefixes(size) if self.config.prefix_caching else []
             usable = prefixes[: sequence.first_logit_position // size]
             cached = self.pool.find(usable)
@@ -127,6 +134,9 @@ class Scheduler:
                 self._coming.setdefault(prefix, sequence)
             self._take_chunk(sequence, budget, plan)
 
+    def _claim_slot(self, sequence: Sequence) -> bool:
+        return self.slots.claim(sequence.decoding.adapter, {each.decoding.adapter for each in self._running.values()})
+
     def _take_chunk(self, sequence: Sequence, budget: _Budget, plan: Plan) -> None:
         start, length = sequence.planned, sequence.known_length
         logits_start = max(start, sequence.first_logit_position)
@@ -136,7 +146,8 @@ class Scheduler:
         token_ids = sequence.tokens[start:end]
         if sequence.pending_sample is not None:
             token_ids.append(sample_reference(sequence.pending_sample))
-        chunk = Chunk(sequence, start, end, min(logits_start, end), token_ids, sequence.blocks[:], end == length)
+        slot = self.slots.of(sequence.decoding.adapter)
+        chunk = Chunk(sequence, start, end, min(logits_start, end), token_ids, sequence.blocks[:], end == length, slot)
         plan.append(chunk)
         sequence.planned = end
         budget.tokens -= end - start

@@ -5,6 +5,7 @@ from array import array
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from relight.backends.step import BASE_MODEL
 from relight.engine.restrictions import Restrictions
 from relight.messages import Admit, FinishReason
 
@@ -45,10 +46,11 @@ class Sequence:
         return self.known_length - 1
 
     def prefixes(self, block_size: int) -> list[bytes]:
-        """For each full block, a hash of the cache salt and all tokens up to its end."""
+        """For each full block, a hash of the adapter, the cache salt and all tokens up to its end."""
         for start in range(len(self._prefixes) * block_size, len(self.tokens) - block_size + 1, block_size):
+            how = self.decoding
             parent = (
-                self._prefixes[-1] if self._prefixes else hashlib.sha256(self.decoding.cache_salt.encode()).digest()
+                self._prefixes[-1] if start else hashlib.sha256(f"{how.adapter} {how.cache_salt}".encode()).digest()
             )
             self._prefixes.append(hashlib.sha256(parent + self.tokens[start : start + block_size].tobytes()).digest())
         return self._prefixes
@@ -70,6 +72,7 @@ class Chunk:
     token_ids: "array[int]"
     blocks: "array[int]"
     completes: bool  # it reaches the sequence's last token
+    adapter_slot: int = BASE_MODEL
 
     @property
     def samples(self) -> bool:

@@ -12,13 +12,14 @@ import msgspec
 from relight.config.settings import EngineSettings
 from relight.errors import RelightError, UnavailableError
 from relight.front import crash_report
+from relight.front.adapters import Adapters
 from relight.front.beams import BeamSearch
 from relight.front.choices import sample_choices
 from relight.front.generation import Generation
 from relight.front.grammar_checker import GrammarChecker
-from relight.front.hub import ModelFiles
 from relight.front.intake import Intake, grammar_param
 from relight.front.launcher import Launcher
+from relight.front.model_files import ModelFiles
 from relight.front.progress import progress_bar
 from relight.front.prompts import Prompter
 from relight.front.recovery.incident import Incident
@@ -46,6 +47,7 @@ class Front:
         self._launcher = Launcher(settings, files)
         self.kill, self.activity = self._launcher.kill, self._launcher.activity
         self._grammars = GrammarChecker(lambda: build_vocabulary(files, self.intake.tokenizer))
+        self.adapters = Adapters(settings, files.config, self._launcher)
         self._engine_has_vocabulary = False
         self._on_loading: Callable[[int, int], None] = lambda done, total: None
         self._settled = asyncio.Event()  # the start has succeeded or failed
@@ -62,6 +64,7 @@ class Front:
         if self.given_up.done():
             raise self.given_up.result()
         self._log_notes()
+        self.adapters.adaptable = self.engine.adaptable
         max_model_len = self.engine.precedent.capacity.max_model_len
         prompter = Prompter(tokenizer, template, self._files.config.vocab_size, max_model_len)
         self.intake = Intake(self._settings, self._files, prompter)
@@ -101,12 +104,15 @@ class Front:
         on_message, on_death = partial(self._on_message, generation), partial(self.supervisor.on_death, generation)
         self._launcher.launch(on_message, on_death, wipe_cache=wipe_cache, shrink=shrink)
         self._engine_has_vocabulary = False
+        self.adapters.on_new_engine()
 
     def send(self, message: ToEngine) -> None:
         needs_vocabulary = isinstance(message, Admit) and message.decoding.grammar and not self._engine_has_vocabulary
         if needs_vocabulary and self._grammars.vocabulary:
             self._launcher.send(self._grammars.vocabulary)
             self._engine_has_vocabulary = True
+        if isinstance(message, Admit) and message.decoding.adapter:
+            self.adapters.provide(message.decoding.adapter)
         self._launcher.send(message)
 
     def report(self, incident: Incident) -> None:
@@ -147,8 +153,8 @@ class Front:
         self.supervisor.tick()
 
     def _load_text(self) -> tuple[Tokenizer, ChatTemplate | None]:
-        tokenizer = Tokenizer(self._files.folder)
-        return tokenizer, load_chat_template(self._files.folder, tokenizer, self._settings.chat_template)
+        tokenizer = Tokenizer(self._files.tokenizer)
+        return tokenizer, load_chat_template(self._files.tokenizer, tokenizer, self._settings.chat_template)
 
 
 def _save(report: crash_report.CrashReport, path: Path) -> None:

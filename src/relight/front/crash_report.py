@@ -39,6 +39,7 @@ class BatchItem(Struct, omit_defaults=True):
     start: int
     end: int
     tokens: Tokens | None = None
+    adapter: str | None = None  # where it was loaded from
 
 
 class CrashReport(Struct):
@@ -85,6 +86,7 @@ def build_report(incident: Incident, settings: EngineSettings, kernels: str, cap
 def _batch_item(work: Work, with_tokens: bool) -> BatchItem:
     entry = work.entry
     item = BatchItem(entry.request_id, entry.decoding.choice, len(entry.prompt_ids), len(entry.output_ids), *work[1:])
+    item.adapter = entry.adapter.location if entry.adapter else None
     if with_tokens:
         sampling = msgspec.structs.asdict(entry.decoding)
         item.tokens = Tokens(entry.prompt_ids, entry.output_ids[:], entry.prompt_scores_done, sampling)

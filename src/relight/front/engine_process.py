@@ -7,7 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 import msgspec
 
@@ -18,6 +20,10 @@ _READ_BYTES = 1 << 16
 _KEPT_OUTPUT_BYTES = 16 << 10
 _STACK_DUMP_SECONDS = 0.5
 _REAP_SECONDS = 5
+
+
+class HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
 
 
 class EngineProcess:
@@ -32,6 +38,7 @@ class EngineProcess:
         self._segments, self._on_message, self._on_exit = segments, on_message, on_exit
         self._reader: FrameReader[ToFront] = FrameReader(ToFront)
         self._unsent, self._output = bytearray(), bytearray()
+        self._unsent_files: deque[HasDescriptor] = deque()
         self._ends = contextlib.ExitStack()
         with contextlib.ExitStack() as theirs, self._ends:
             self._channel, channel = self._socket_pair(theirs, socket.SOCK_STREAM)
@@ -60,12 +67,14 @@ class EngineProcess:
             self._ends.callback(self._loop.remove_reader, exited)
             self._loop.add_reader(exited, self._finish)
 
-    def send(self, message: ToEngine) -> None:
+    def send(self, message: ToEngine, file: HasDescriptor | None = None) -> None:
         """Never blocks. Messages sent in one turn of the event loop go out together."""
         if self._running:
             if not self._unsent:
                 self._loop.add_writer(self._channel, self._write)
             self._unsent += frame(message)
+            if file:
+                self._unsent_files.append(file)
 
     def kill(self) -> None:
         """Has it print its stack and die, even if it is stopped. `on_exit` follows."""
@@ -82,6 +91,7 @@ class EngineProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel; it dies when it gets out
             self._process.wait(_REAP_SECONDS)
         self._take_segments()
+        self._unsent_files.clear()
         self._loop.remove_writer(self._channel)
         for connection in (self._channel, self._keeper, self._printed):
             self._loop.remove_reader(connection)
@@ -99,11 +109,15 @@ class EngineProcess:
 
     def _write(self) -> None:
         try:
+            while self._unsent_files:  # each rides on one byte, so none can be later than its message
+                del self._unsent[: socket.send_fds(self._channel, [self._unsent[:1]], [self._unsent_files[0].fileno()])]
+                self._unsent_files.popleft()
             del self._unsent[: self._channel.send(self._unsent)]
         except BlockingIOError:
             return
         except ConnectionError:  # it has died, which _finish will report
             self._unsent.clear()
+            self._unsent_files.clear()
         if not self._unsent:
             self._loop.remove_writer(self._channel)
 

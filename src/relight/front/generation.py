@@ -81,7 +81,7 @@ class Generation:
 
     def submit(self, entry: Entry) -> None:
         if not self._error:
-            entry.paused = self._paused
+            entry.paused, entry.adapter = self._paused, self.request.adapter
             self._entries[entry] = None
             self._supervisor.submit(entry)
 

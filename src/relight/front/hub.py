@@ -1,19 +1,24 @@
-"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
+"""Finds files by name: on this machine, in the Hugging Face cache, or on the hub."""
 
 import contextlib
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 from relight.config.files import read_json, weight_files
-from relight.config.model import GenerationDefaults, ModelConfig, read_generation_defaults, read_model_config
+from relight.config.model.gguf import split_names
 from relight.errors import StartupError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
+_HUB_GGUF = re.compile(
+    r"(?P<name>\w[\w.-]{0,95}/\w[\w.-]{0,95})(/(?P<file>\w[\w.-]*(/\w[\w.-]*)?\.gguf)|:(?P<kind>\w+))"
+)
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "quant_config.json",
+    "quantize_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -23,33 +28,47 @@ _SMALL_FILES = [
 ]
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    folder: Path
-    config: ModelConfig
-    defaults: GenerationDefaults
-
-
-def locate_model(name: str, revision: str | None) -> ModelFiles:
+def local_path(name: str) -> Path | None:
+    """None if it should be looked for on the hub."""
     # Unlike Path's methods, these don't raise on an unknown user or an overlong name.
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111
-    if os.path.isfile(folder):  # noqa: PTH113
-        raise StartupError(f"{name} is a file. Give the folder that holds config.json and the safetensors weights.")
-    if not name or not os.path.isdir(folder):  # noqa: PTH112
-        if not _HUB_NAME.fullmatch(name):
-            raise StartupError(f"There is no folder {name!r}.")
-        folder = _cached(name, revision) or _download(name, revision)
-    if not (folder / "config.json").exists():
-        raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face format.")
-    config = read_model_config(folder)
-    if not (folder / "tokenizer.json").exists():
-        raise StartupError(f"{name} has no tokenizer.json. Transformers writes one with tokenizer.save_pretrained().")
-    if not any(folder.glob("*.safetensors")):
-        raise StartupError(
-            f"{name} has no safetensors weights. Pickled weights can run code, so relight doesn't read them; "
-            "Transformers converts them with model.save_pretrained()."
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if name and os.path.exists(path):  # noqa: PTH110
+        return Path(path)
+    if not _HUB_NAME.fullmatch(name) or name.endswith(".gguf"):
+        raise StartupError(f"There is no {'file' if name.endswith('.gguf') else 'folder'} {name!r}.")
+    return None
+
+
+def fetch_model(name: str, revision: str | None, before_weights: Callable[[Path], object]) -> Path:
+    """`before_weights` can refuse a model before its gigabytes are fetched."""
+    return _cached(name, revision) or _download(name, revision, before_weights)
+
+
+def fetch_small_files(name: str, revision: str | None) -> Path:
+    return _cached(name, revision) or _fetch(name, revision, _SMALL_FILES)
+
+
+def fetch_adapter(name: str, files: list[str]) -> Path:
+    folder = _snapshot(name, None)
+    return folder if all((folder / file).exists() for file in files) else _fetch(name, None, files)
+
+
+def fetch_gguf(name: str, revision: str | None) -> Path | None:
+    """Takes OWNER/REPOSITORY/FILE.gguf or OWNER/REPOSITORY:Q4_K_M. None for other names, and for local paths."""
+    if not (found := _HUB_GGUF.fullmatch(name)) or os.path.exists(name.partition("/")[0]):  # noqa: PTH110
+        return None
+    kind = "".join(f"[{char.lower()}{char.upper()}]" for char in found["kind"] or "")
+    patterns = split_names(found["file"]) if found["file"] else [f"*[-._]{kind}.gguf", f"*[-._]{kind}-*-of-*.gguf"]
+
+    def first_in(folder: Path) -> Path | None:
+        paths = sorted(path for pattern in patterns for path in folder.rglob(pattern) if "mmproj" not in path.name)
+        return next(
+            (path for path in paths if all(path.with_name(each).exists() for each in split_names(path.name))), None
         )
-    return ModelFiles(folder.absolute(), config, read_generation_defaults(folder))
+
+    if path := first_in(_snapshot(found["name"], revision)) or first_in(_fetch(found["name"], revision, patterns)):
+        return path
+    raise StartupError(f"{found['name']} has no GGUF file {found['file'] or 'of the type ' + found['kind']}.")
 
 
 def discard_partial_downloads() -> None:
@@ -62,16 +81,18 @@ def discard_partial_downloads() -> None:
                 Path(file.path).unlink()
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
-    """A complete copy is used without asking the hub, so a start is quick and needs no network.
-
-    This follows the cache's documented layout, because importing the hub's client would delay the engine's start.
-    """
+def _snapshot(name: str, revision: str | None) -> Path:
+    """This follows the cache's documented layout, because importing the hub's client would delay the engine's start."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository, revision = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--")), revision or "main"
     reference = repository / "refs" / revision
-    folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+    return repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    """A complete copy is used without asking the hub, so a start is quick and needs no network."""
+    folder = _snapshot(name, revision)
     needed = [folder / "config.json", folder / "tokenizer.json", *weight_files(folder)]
     if not all(path.exists() for path in needed):
         return None
@@ -84,11 +105,8 @@ def _cached(name: str, revision: str | None) -> Path | None:
     return folder
 
 
-def _download(name: str, revision: str | None) -> Path:
-    folder = _fetch(name, revision, _SMALL_FILES)
-    if not ((folder / "config.json").exists() and (folder / "tokenizer.json").exists()):
-        return folder
-    read_model_config(folder)  # refuses a model that can't be served before its gigabytes are fetched
+def _download(name: str, revision: str | None, before_weights: Callable[[Path], object]) -> Path:
+    before_weights(folder := _fetch(name, revision, _SMALL_FILES))
     weights = weight_files(folder)
     indexed = (folder / "model.safetensors.index.json").exists()
     folder = _fetch(name, revision, [path.name for path in weights] if indexed else ["model.safetensors"])

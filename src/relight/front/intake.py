@@ -11,7 +11,7 @@ from relight.config.sampling import MAX_BEAMS, SamplingParams, check_length_pena
 from relight.config.settings import EngineSettings
 from relight.errors import InvalidRequestError
 from relight.front.expectations import Expectations
-from relight.front.hub import ModelFiles
+from relight.front.model_files import ModelFiles
 from relight.front.prompts import Prompter, Truncation
 from relight.front.recovery.quarantine import fingerprint
 from relight.front.request import Chat, Job, Prompt, Request
@@ -111,6 +111,7 @@ class Intake:
             logit_bias=params.logit_bias or {},
             allowed_token_ids=params.allowed_token_ids or [],
             bad_words=self._spellings(params.bad_words or []),
+            adapter=request.adapter.digest if request.adapter else "",
             priority=checks.integer("priority", request.priority, -checks.INT64),
             cache_salt=hashlib.sha256(salt.encode()).hexdigest(),  # it is a secret, and may reach a crash report
         )

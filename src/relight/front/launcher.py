@@ -8,8 +8,8 @@ from collections.abc import Callable
 from relight import machine
 from relight.config.settings import EngineSettings
 from relight.front.activity import ActivityProbe
-from relight.front.engine_process import EngineProcess
-from relight.front.hub import ModelFiles
+from relight.front.engine_process import EngineProcess, HasDescriptor
+from relight.front.model_files import ModelFiles
 from relight.front.postmortem import examine
 from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Activity
@@ -64,12 +64,12 @@ class Launcher:
             asyncio.get_running_loop().call_soon(on_death, Death(f"its process could not be started ({error})"))
             return
         self._probe = ActivityProbe(self._process.pid)
-        folder, config = str(self._files.folder), self._files.config
-        self._process.send(Launch(self._settings, folder, config, self._segments, self.precedent, shrink))
+        path, config = str(self._files.path), self._files.config
+        self._process.send(Launch(self._settings, path, config, self._segments, self.precedent, shrink))
 
-    def send(self, message: ToEngine) -> None:
+    def send(self, message: ToEngine, file: HasDescriptor | None = None) -> None:
         if self._process:
-            self._process.send(message)
+            self._process.send(message, file)
 
     def kill(self) -> None:
         if self._process:

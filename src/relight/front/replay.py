@@ -7,11 +7,13 @@ from itertools import chain
 
 import msgspec
 
-from relight.config.model import ModelConfig
+from relight.config.model.families import FAMILIES
+from relight.config.model.shape import ModelConfig
 from relight.errors import RelightError, StartupError
+from relight.front.adapter_files import Adapter
 from relight.front.crash_report import CrashReport, decoding_of
-from relight.front.hub import locate_model
 from relight.front.launcher import Launcher
+from relight.front.model_files import locate_model
 from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Watchdog, step_sizer
 from relight.front.vocabulary import build_vocabulary
@@ -25,12 +27,13 @@ async def replay(report: CrashReport) -> Death | None:
         raise RelightError("The engine was not in a step when it failed, so the report has no batch to run.")
     if any(item.tokens is None for item in report.batch):
         raise RelightError("The report has no tokens. Serve with --crash-report-tokens to get reports that can be run.")
-    files = locate_model(report.settings.model, report.settings.revision)
+    files = locate_model(report.settings)
     request = _rerun(report, files.config)
     constrained = any(admission.decoding.grammar for admission, _, _ in request.chunks)
-    vocabulary = build_vocabulary(files, Tokenizer(files.folder)) if constrained else None
+    vocabulary = build_vocabulary(files, Tokenizer(files.tokenizer)) if constrained else None
+    adapters = _adapters(report, request, files.config)
     launcher = Launcher(report.settings, files)
-    launcher.precedent = Precedent(report.capacity, weight_dtypes=[])  # with no weights kept, only the capacity is used
+    launcher.precedent = Precedent(report.capacity, encodings=[])  # with no weights kept, only the capacity is used
     watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
     ended: asyncio.Future[Death] = asyncio.get_running_loop().create_future()
     last_step = [(admission.sequence_id, start, end) for admission, start, end in request.chunks]
@@ -44,6 +47,8 @@ async def replay(report: CrashReport) -> Death | None:
             case Ready():
                 if vocabulary:
                     launcher.send(vocabulary)
+                for adapter in adapters:
+                    launcher.send(adapter.message, adapter)
                 launcher.send(request)
             case StepStarted():
                 running[:] = message.chunks
@@ -67,6 +72,16 @@ async def replay(report: CrashReport) -> Death | None:
     if results:
         return next((Death(output.error) for output in results[0].outputs if output.error), None)
     return dataclasses.replace(death, cause=hang or death.cause)
+
+
+def _adapters(report: CrashReport, request: Rerun, model: ModelConfig) -> list[Adapter]:
+    pairs = zip(request.chunks, report.batch, strict=True)
+    locations = {each.decoding.adapter: item.adapter or "" for (each, _, _), item in pairs if each.decoding.adapter}
+    adapters = [Adapter(each, FAMILIES[model.family], report.settings.max_lora_rank) for each in locations.values()]
+    for digest, adapter in zip(locations, adapters, strict=True):
+        if adapter.digest != digest:
+            raise RelightError(f"The adapter in {adapter.location} has changed since the crash.")
+    return adapters
 
 
 def _rerun(report: CrashReport, model: ModelConfig) -> Rerun:

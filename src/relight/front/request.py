@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from relight.config.lora import LoRARequest
 from relight.config.sampling import SamplingParams
+from relight.front.adapter_files import Adapter
 from relight.messages import Decoding, GrammarSource, Score
 from relight.text.conversation import Conversation
 from relight.text.parsers.output import Expectation
@@ -32,6 +34,8 @@ class Request:
     beam_length_penalty: float | None = None  # if set, the choices are the beams of a search
     priority: int = 0
     cache_salt: str = ""
+    adapter: Adapter | None = None
+    lora_request: LoRARequest | None = None  # how the Python API was asked for it
     format_param: str = "structured_outputs"  # the client's name for it
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import count
 
+from relight.config.lora import LoRARequest
 from relight.errors import EngineError
 from relight.front.deltas import Delta
 from relight.front.request import Prompt, Request
@@ -41,7 +42,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
 
 
 @dataclass
@@ -129,6 +130,7 @@ class ResultBuilder:
             outputs=outputs,
             finished=self.finished,
             num_cached_tokens=prompt.cached_tokens,
+            lora_request=self._request.lora_request,
         )
         if only_news:
             self._changed, self._prompt_logprobs = set(), None

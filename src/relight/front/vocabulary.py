@@ -1,6 +1,6 @@
 """What a grammar must know of a model's tokens."""
 
-from relight.front.hub import ModelFiles
+from relight.front.model_files import ModelFiles
 from relight.messages import Vocabulary
 from relight.text.tokenizer import Tokenizer
 

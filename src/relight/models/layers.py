@@ -1,61 +1,129 @@
 """Layers that families share. Each declares its weights by their names in the checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from relight.backends.ops import Ops, Tensor, Weight
-from relight.config.model import ModelConfig
+from relight.backends.ops import Experts, Norm, Ops, Part, Role, Tensor, Weight
+from relight.config.model.shape import Activation, ModelConfig
 
 
-class Linear:
+class Layer:
+    @cached_property
+    def weights(self) -> list[Weight]:
+        """All that its attributes hold, in their order, and each once."""
+        return list(dict.fromkeys(_weights_in(list(vars(self).values()))))
+
+
+def _weights_in(value: object) -> Iterator[Weight]:
+    if isinstance(value, Weight):
+        yield value
+    elif isinstance(value, Layer | Norm | Experts):
+        yield from _weights_in(list(vars(value).values()))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _weights_in(each)
+
+
+def matrix(module: str, outputs: int) -> Part:
+    return Part(f"{module}.weight", outputs)
+
+
+def rms_norm(module: str, config: ModelConfig, width: int = 0, *, plus_one: bool = False) -> Norm:
+    return Norm(
+        Weight((Part(f"{module}.weight", width or config.hidden_size, plus_one=plus_one),)), config.rms_norm_eps
+    )
+
+
+def scaled(ops: Ops[Tensor], x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else ops.scale(x, factor)
+
+
+class Linear(Layer):
     """One or more of the checkpoint's projections that take the same input, as one product."""
 
-    def __init__(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> None:
-        def parts(suffix: str) -> tuple[tuple[str, int], ...]:
-            return tuple((f"{name}.{suffix}", count) for name, count in outputs.items())
-
-        self.weight = Weight(parts("weight"), inputs, gated)
-        self.bias = Weight(parts("bias"), gated=gated) if bias else None
-        self.weights = [self.weight, self.bias] if self.bias else [self.weight]
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        inputs: int,
+        *,
+        bias: bool = False,
+        activation: Activation | None = None,
+        role: Role = "layer",
+    ) -> None:
+        """With an activation, two parts are a gate and an up half."""
+        gated = activation is not None and len(parts) == 2
+        biases = tuple(part._replace(name=f"{part.module}.bias", transposed=False) for part in parts)
+        self.weight = Weight(tuple(parts), inputs, gated, role)
+        self.bias = Weight(biases, gated=gated) if bias else None
+        self.activation = activation
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+        return ops.linear(x, self.weight, self.bias, self.activation)
 
 
-class RmsNorm:
-    def __init__(self, name: str, config: ModelConfig) -> None:
-        self.weight = Weight(((f"{name}.weight", config.hidden_size),))
-        self.eps = config.rms_norm_eps
+@dataclass
+class Attention(Layer):
+    config: ModelConfig
+    layer: int
+    qkv: Linear
+    out: Linear
+    head_norms: tuple[Norm, Norm] | None = None  # for the queries and the keys
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Adds x to the residual stream, and returns the stream's norm and the stream."""
-        if residual is None:
-            return ops.rms_norm(x, self.weight, self.eps), x
-        return ops.add_rms_norm(x, residual, self.weight, self.eps)
+    def __call__(self, ops: Ops[Tensor], x: Tensor, angles: Tensor | None) -> Tensor:
+        config = self.config
+        queries = ops.rotary_kv_write(self.qkv(ops, x), angles, self.layer, self.head_norms)
+        scale = config.attention_multiplier or config.head_dim**-0.5
+        return self.out(ops, ops.attention(queries, self.layer, scale, config.window(self.layer)))
 
 
-class Attention:
-    def __init__(self, name: str, config: ModelConfig, layer: int) -> None:
-        hidden, bias = config.hidden_size, config.attention_bias
-        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.qkv = Linear(
-            {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}, hidden, bias=bias
+def self_attention(
+    config: ModelConfig, layer: int, *, qkv_bias: bool = False, head_norm: Callable[..., Norm] | None = None
+) -> Attention:
+    """With the separate q_proj, k_proj and v_proj that most families have."""
+    name, hidden, dim = f"model.layers.{layer}.self_attn", config.hidden_size, config.head_dim
+    queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+    parts = [matrix(f"{name}.q_proj", queries), matrix(f"{name}.k_proj", keys), matrix(f"{name}.v_proj", keys)]
+    return Attention(
+        config,
+        layer,
+        Linear(parts, hidden, bias=qkv_bias or config.attention_bias),
+        Linear([matrix(f"{name}.o_proj", hidden)], queries, bias=config.attention_bias),
+        (head_norm(f"{name}.q_norm", config, dim), head_norm(f"{name}.k_norm", config, dim)) if head_norm else None,
+    )
+
+
+@dataclass
+class Mlp(Layer):
+    up: Linear  # with the activation, and the gate if there is one
+    down: Linear
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        return self.down(ops, self.up(ops, x))
+
+
+def gated_mlp(config: ModelConfig, layer: int) -> Mlp:
+    name, hidden, inner = f"model.layers.{layer}.mlp", config.hidden_size, config.intermediate_size
+    halves = [matrix(f"{name}.gate_proj", inner), matrix(f"{name}.up_proj", inner)]
+    return Mlp(
+        Linear(halves, hidden, bias=config.mlp_bias, activation=config.hidden_act),
+        Linear([matrix(f"{name}.down_proj", hidden)], inner, bias=config.mlp_bias),
+    )
+
+
+class MixtureOfExperts(Layer):
+    def __init__(self, config: ModelConfig, router: str, parts_of: Callable[[int], tuple[Part, Part, Part]]) -> None:
+        """`parts_of` gives an expert's gate, up and down."""
+        hidden, count = config.hidden_size, config.num_local_experts
+        parts = [parts_of(expert) for expert in range(count)]
+        self.router = Linear([matrix(router, count)], hidden, role="router")
+        self.experts = Experts(
+            tuple(Weight((gate, up), hidden, True, "expert") for gate, up, _ in parts),
+            tuple(Weight((down,), config.moe_intermediate_size, False, "expert") for _, _, down in parts),
+            config.hidden_act,
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
         )
-        self.out = Linear({f"{name}.o_proj": hidden}, queries, bias=bias)
-        self.weights = self.qkv.weights + self.out.weights
-        self.layer = layer
-        self.scale = config.head_dim**-0.5
-
-    def __call__(self, ops: Ops[Tensor], x: Tensor, angles: Tensor) -> Tensor:
-        queries = ops.rotary_kv_write(self.qkv(ops, x), angles, self.layer)
-        return self.out(ops, ops.attention(queries, self.layer, self.scale))
-
-
-class GatedMlp:
-    def __init__(self, name: str, config: ModelConfig) -> None:
-        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.gate_up = Linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias=bias, gated=True)
-        self.down = Linear({f"{name}.down_proj": hidden}, inner, bias=bias)
-        self.weights = self.gate_up.weights + self.down.weights
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        return self.down(ops, self.gate_up(ops, x))
+        return ops.experts(x, self.router(ops, x), self.experts)

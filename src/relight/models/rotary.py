@@ -2,13 +2,40 @@
 
 import math
 
-from relight.config.model import Llama3Rope, ModelConfig
+from relight.config.model.rope import LinearRope, Llama3Rope, LongRope, Rope, YarnRope
+from relight.config.model.shape import ModelConfig
 
 
-def rotary_frequencies(config: ModelConfig) -> tuple[float, ...]:
-    rope = config.rope_parameters
-    plain = tuple(rope.rope_theta ** (-pair / config.head_dim) for pair in range(0, config.head_dim, 2))
-    return tuple(_llama3(frequency, rope) for frequency in plain) if isinstance(rope, Llama3Rope) else plain
+def rotary_frequencies(config: ModelConfig, rope: Rope) -> tuple[tuple[float, ...], float]:
+    """One for each pair of dimensions, and the magnitude of the rotation."""
+    dim = config.rotary_dim
+    frequencies = [rope.rope_theta ** (-pair / dim) for pair in range(0, dim, 2)]
+    match rope:
+        case LinearRope():
+            frequencies = [frequency / rope.factor for frequency in frequencies]
+        case Llama3Rope():
+            frequencies = [_llama3(frequency, rope) for frequency in frequencies]
+        case YarnRope():
+            frequencies = _yarn(frequencies, rope)
+        case LongRope():
+            # Chosen once. Switching as a sequence grows would make its cached keys depend on how it was chunked.
+            factors = rope.long_factor if config.context > rope.original_max_position_embeddings else rope.short_factor
+            frequencies = [frequency / factor for frequency, factor in zip(frequencies, factors, strict=True)]
+    return tuple(frequencies), rope.attention_factor
+
+
+def _yarn(frequencies: list[float], rope: YarnRope) -> list[float]:
+    """Like llama3 scaling, but it blends by the pair's index."""
+
+    def pair_that_turns(times: float) -> float:
+        return len(frequencies) * math.log(rope.original_max_position_embeddings / (times * math.tau), rope.rope_theta)
+
+    first, last = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
+    slowed = (min(max((pair - first) / (last - first or 1e-3), 0), 1) for pair in range(len(frequencies)))
+    return [frequency * (1 - share + share / rope.factor) for frequency, share in zip(frequencies, slowed, strict=True)]
 
 
 def _llama3(frequency: float, rope: Llama3Rope) -> float:

@@ -6,12 +6,13 @@ from os import PathLike
 from types import SimpleNamespace
 from typing import Any, Self
 
+from relight.config.lora import LoRARequest
 from relight.config.sampling import RequestOutputKind, SamplingParams
 from relight.errors import InvalidRequestError
 from relight.front.generation import CancelledError, Generation
 from relight.front.request import Job, Request
 from relight.front.results import RequestOutput, ResultBuilder
-from relight.offline.base import Offline, PromptInput, prompt_request, refuse_lora
+from relight.offline.base import Offline, PromptInput, prompt_request
 
 
 class AsyncEngineArgs(SimpleNamespace):
@@ -51,18 +52,19 @@ class AsyncLLM(Offline):
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields results until one is `finished`. Closing the generator, or cancelling its task, aborts it."""
-        refuse_lora(lora_request)
         if not isinstance(sampling_params, SamplingParams):
             raise InvalidRequestError("sampling_params must be a SamplingParams.", "sampling_params")
         request = prompt_request(request_id, prompt, sampling_params, priority, tokenization_kwargs)
         if self._streams.setdefault(request_id, stream := _Stream()) is not stream:
             raise InvalidRequestError(f"A request with the id {request_id!r} is already running.", "request_id")
         try:
+            if lora_request is not None:
+                await asyncio.to_thread(self._adapters.attach, [request], lora_request)
             jobs = await asyncio.to_thread(self._front.intake.jobs, request)
             generation = await self._background.wait_for(self._start(request, jobs, stream))
             builder, kind = ResultBuilder(generation.tokenizer, request, jobs[0].prompt), request.params.output_kind

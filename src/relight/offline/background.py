@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from relight.config.settings import EngineSettings
 from relight.errors import EngineError
 from relight.front.core import Front
-from relight.front.hub import locate_model
+from relight.front.model_files import locate_model
 
 Result = TypeVar("Result")
 
@@ -20,7 +20,7 @@ class BackgroundFront:
     front: Front
 
     def __init__(self, settings: EngineSettings) -> None:
-        files = locate_model(settings.model, settings.revision)
+        files = locate_model(settings)
         self._owner = os.getpid()
         self._closing, self._closed = threading.RLock(), False  # work that came after the close would wait for ever
         self._loop = asyncio.new_event_loop()

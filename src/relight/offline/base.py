@@ -10,6 +10,7 @@ from relight.config.sampling import SamplingParams
 from relight.config.settings import EngineSettings, build_settings
 from relight.errors import InvalidRequestError
 from relight.front.request import Request
+from relight.offline.adapters import AdapterCache
 from relight.offline.background import BackgroundFront
 from relight.offline.tokenizer import PublicTokenizer
 
@@ -32,6 +33,7 @@ class Offline:
         self._background = BackgroundFront(build_settings(EngineSettings, {"model": model, **settings}))
         self._front = self._background.front
         self._tokenizer = PublicTokenizer(self._front.intake.prompter)
+        self._adapters = AdapterCache(self._front.adapters)
         self._close = weakref.finalize(self, self._background.close)
 
     def get_tokenizer(self) -> PublicTokenizer:
@@ -43,10 +45,11 @@ class Offline:
     def close(self) -> None:
         """Ends the engine and frees its memory. This also happens when the object is dropped, and at exit."""
         self._close()
+        self._adapters.clear()
 
     def shutdown(self) -> None:
         """vLLM's name for `close`."""
-        self._close()
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -57,11 +60,6 @@ class Offline:
 
 def is_list(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-
-
-def refuse_lora(lora_request: object) -> None:
-    if lora_request is not None:
-        raise InvalidRequestError("relight does not support lora_request.", "lora_request")
 
 
 def prompt_request(

@@ -13,7 +13,8 @@ from relight.front import results
 from relight.front.progress import progress_bar
 from relight.front.request import Chat, Job, Request
 from relight.front.results import BeamSearchOutput, RequestOutput
-from relight.offline.base import Offline, PromptInput, is_list, prompt_request, refuse_lora, with_tokenization
+from relight.offline.adapters import LoRARequests
+from relight.offline.base import Offline, PromptInput, is_list, prompt_request, with_tokenization
 
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -32,16 +33,16 @@ class LLM(Offline):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or many, and returns the results in their order.
 
         A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. `sampling_params` is one object or
-        one for each prompt; without it, the model's generation_config.json gives the defaults.
+        one for each prompt; without it, the model's generation_config.json gives the defaults. `lora_request` too is
+        one or one for each, and None is the base model.
         """
-        refuse_lora(lora_request)
         many = _prompt_list(prompts)
         priorities = [0] * len(many) if priority is None else priority
         if not is_list(priorities) or len(priorities) != len(many):
@@ -50,14 +51,14 @@ class LLM(Offline):
             prompt_request(next(self._request_ids), *each, tokenization_kwargs)
             for each in zip(many, self._params(sampling_params, len(many)), priorities, strict=True)
         ]
-        return self._run(requests, use_tqdm)
+        return self._run(requests, lora_request, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -67,7 +68,6 @@ class LLM(Offline):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation or many, through the chat template. The text is not parsed for tool calls."""
-        refuse_lora(lora_request)
         if chat_template_content_format not in ("auto", "string"):
             name = "chat_template_content_format"
             raise InvalidRequestError(f"relight supports {name} only as auto or string.", name)
@@ -87,18 +87,17 @@ class LLM(Offline):
             )
             request = Request(id=next(self._request_ids), source=chat, params=params.clone())
             requests.append(with_tokenization(request, tokenization_kwargs))
-        return self._run(requests, use_tqdm)
+        return self._run(requests, lora_request, use_tqdm)
 
     def beam_search(
         self,
         prompts: PromptInput | Sequence[PromptInput],
         params: BeamSearchParams,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         use_tqdm: bool = False,
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
         """The best beams of each prompt, the best first. `max_num_seqs` limits the concurrency."""
-        refuse_lora(lora_request)
         if not isinstance(params, BeamSearchParams):
             raise InvalidRequestError("params must be a BeamSearchParams.", "params")
         sampling = SamplingParams(
@@ -108,7 +107,7 @@ class LLM(Offline):
         for request in requests:
             request.beam_length_penalty = params.length_penalty
         tokenizer = self._front.intake.tokenizer
-        return [results.beam_search_output(tokenizer, each) for each in self._run(requests, use_tqdm)]
+        return [results.beam_search_output(tokenizer, each) for each in self._run(requests, lora_request, use_tqdm)]
 
     def reset_prefix_cache(self) -> bool:
         self._front.intake.forget_prefixes()
@@ -124,7 +123,8 @@ class LLM(Offline):
             )
         return each
 
-    def _run(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[Request], loras: LoRARequests, show_progress: bool) -> list[RequestOutput]:
+        self._adapters.attach(requests, loras)
         work = []
         for index, request in enumerate(requests):
             try:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from relight.config.settings import AccessSettings
 from relight.errors import RelightError
-from relight.server import operations, tokens
+from relight.server import lora, operations, tokens
 from relight.server.anthropic import routes as anthropic
 from relight.server.errors import error_response
 from relight.server.guards import guarded
@@ -23,9 +23,8 @@ from relight.server.service import Service
 
 
 def build_app(service: Service, access: AccessSettings, *, on_loopback: bool) -> ASGIApp:
-    endpoints = [
-        each for group in (openai, responses, anthropic, tokens, operations) for each in group.endpoints(service)
-    ]
+    groups = [openai, responses, anthropic, tokens, operations, *[lora] * access.allow_runtime_lora_updating]
+    endpoints = [each for group in groups for each in group.endpoints(service)]
     document = cache(lambda: describe(endpoints, keyed=bool(access.api_key)))
 
     async def openapi(request: Request) -> Response:

@@ -7,9 +7,10 @@ import os
 import signal
 from collections.abc import Awaitable
 
+from relight.config.lora import parse_lora_modules
 from relight.config.settings import AccessSettings, EngineSettings, ServerSettings
 from relight.front.core import Front
-from relight.front.hub import ModelFiles
+from relight.front.model_files import ModelFiles
 from relight.server.listener import Listener
 from relight.units import format_bytes
 
@@ -39,11 +40,14 @@ async def serve(
         await _first_of(front.wait_until_ready(), stop.gently.wait())
         if stop.gently.is_set():
             return 0
+        from relight.server import lora
         from relight.server.app import build_app
         from relight.server.connections import HttpServer
         from relight.server.service import Service
 
         service = Service(front, engine.model, settings, access)
+        for name, location in parse_lora_modules(settings.lora_modules).items():
+            await lora.load(service, name, location)
         http = HttpServer(build_app(service, access, on_loopback=listener.on_loopback), listener)
         gc.freeze()
         _log_summary(front, engine, listener.url)

@@ -9,6 +9,7 @@ from starlette.requests import Request as HttpRequest
 
 from relight.config.settings import AccessSettings, ServerSettings
 from relight.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
+from relight.front.adapter_files import Adapter
 from relight.front.core import Front
 from relight.front.generation import Generation
 from relight.front.request import Chat, Job, Request
@@ -29,6 +30,7 @@ class Service:
     def __init__(self, front: Front, model: str, settings: ServerSettings, access: AccessSettings) -> None:
         self.front, self.prompter = front, front.intake.prompter
         self.model, self.names = model, settings.served_model_name or [model]
+        self.adapters: dict[str, Adapter] = {}
         self._settings, self._trusts_templates = settings, access.trust_request_chat_template
         self._generations: weakref.WeakSet[Generation] = weakref.WeakSet()
         self.draining = False
@@ -48,10 +50,18 @@ class Service:
             return OverloadedError(f"The queue is full (--max-waiting-seqs is {most}). Try again soon.")
         return None
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            served = ", ".join(self.names)
-            raise UnknownModelError(f"The model {name[:200]!r} does not exist here. Use: {served}.", "model")
+    def check_model(self, name: str | None) -> Adapter | None:
+        """Returns the adapter that it names, if any."""
+        if not name or name in self.names:
+            return None
+        if adapter := self.adapters.get(name):
+            return adapter
+        served = ", ".join([*self.names, *self.adapters])
+        raise UnknownModelError(f"The model {name[:200]!r} does not exist here. Use: {served:.2000}.", "model")
+
+    def name_for(self, body: Body) -> str:
+        """The model that a reply carries."""
+        return body.model if body.model and body.model not in self.names else self.names[0]
 
     async def read(self, http: HttpRequest, kind: type[AnyBody]) -> AnyBody:
         if issubclass(kind, GenerationBody):
@@ -68,8 +78,9 @@ class Service:
         return body
 
     async def start(self, http: HttpRequest, body: GenerationBody) -> Generation:
+        adapter = self.check_model(body.model)
         try:
-            request, jobs = await self._work(http, lambda: self._prepare(body))
+            request, jobs = await self._work(http, lambda: self._prepare(body, adapter))
             await self.front.check_grammars(request, jobs)
         except InvalidRequestError as error:
             raise body.in_own_terms(error) from None
@@ -100,8 +111,9 @@ class Service:
         is_small = length and int(length) <= _INLINE_BODY_BYTES and not self._trusts_templates
         return work() if is_small else await asyncio.to_thread(work)
 
-    def _prepare(self, body: GenerationBody) -> tuple[Request, list[Job]]:
+    def _prepare(self, body: GenerationBody, adapter: Adapter | None) -> tuple[Request, list[Job]]:
         request = body.request(self.front.intake.sampling_defaults)
+        request.adapter = adapter
         if isinstance(request.source, Chat):
             self._settle(request.source)
         jobs = self.front.intake.jobs(request)

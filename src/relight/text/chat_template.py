@@ -127,4 +127,8 @@ def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> t
         for each in listed
         if isinstance(each, dict) and isinstance(each.get("template"), str)
     }
-    return str(folder / "tokenizer_config.json"), named.get("default"), named.get("tool_use")
+    return (
+        str(folder if folder.is_file() else folder / "tokenizer_config.json"),
+        named.get("default"),
+        named.get("tool_use"),
+    )

@@ -1,74 +1,74 @@
-"""A safetensors checkpoint, read one tensor at a time."""
+"""A checkpoint in the Hugging Face format, quantized or not."""
 
-import json
-import mmap
-from dataclasses import dataclass
+import re
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import safetensors
+from numpy.typing import NDArray
 
-from relight.backends.interface import Bytes, Dtype
+from relight.backends.ops import Part, Weight
 from relight.config.files import weight_files
+from relight.config.model.families import FAMILIES
+from relight.config.model.shape import ModelConfig
 from relight.errors import StartupError
+from relight.weights.quantized import QuantizedModule
+from relight.weights.source import Source, float_source
+from relight.weights.tensor_files import FLOATS, StoredTensor, read_header
 
-_DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    path: Path
-    file_dtype: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
-
-    @property
-    def dtype(self) -> Dtype:
-        if self.file_dtype not in _DTYPES:
-            raise StartupError(f"{self.name} in {self.path} is {self.file_dtype}. relight reads {', '.join(_DTYPES)}.")
-        return _DTYPES[self.file_dtype]
-
-    def read(self, dtype: Dtype) -> Bytes:
-        """As stored, or widened to float32. The file is mapped only while the result lives, and nothing is copied."""
-        skip = self.start % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(), self.end - self.start + skip, prot=mmap.PROT_READ, offset=self.start - skip
-            )
-        raw = np.frombuffer(pages, np.uint8, offset=skip)
-        if dtype == self.dtype:
-            return raw
-        if self.dtype == "bfloat16":
-            return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.uint8)
-        return raw.view(np.float16).astype(np.float32).view(np.uint8)
+_HEAD = "lm_head.weight"
+# What calibrated the activations and the KV cache. Activations stay float32 here, and cached keys scale themselves.
+_CALIBRATION = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|zero_point)$")
 
 
-def read_checkpoint(folder: Path, *, tied: bool) -> dict[str, StoredTensor]:
-    tensors = {tensor.name: tensor for path in weight_files(folder) for tensor in _read_header(path)}
-    if tied and (head := tensors.pop("lm_head.weight", None)):  # a tied matrix is saved under either name, or both
-        tensors.setdefault("model.embed_tokens.weight", head)
-    return tensors
+class HubCheckpoint:
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self._folder, self._config = folder, config
+        stored = (tensor for path in weight_files(folder) for tensor in read_header(path))
+        rename = FAMILIES[config.family].tensor_name
+        self._tensors = {name: tensor for tensor in stored if (name := rename(tensor.name))}
+        self._used: set[str] = set()
 
+    def source(self, weight: Weight, part: Part) -> Source:
+        if weight.role == "embedding" and self._config.tie_word_embeddings and self._find(_HEAD):
+            self._tensors.setdefault(
+                part.name, self._tensors[_HEAD]
+            )  # a tied matrix is saved under either name, or both
+        plain, quantization = self._find(part.name), self._config.quantization
+        if quantization and weight.inputs and not (plain and plain.kind in FLOATS):
+            packed = plain or self._find(f"{part.module}.qweight") or self._find(f"{part.module}.weight_packed")
+            if packed and (scheme := quantization.scheme(packed.name.rpartition(".")[0])):
+                module = QuantizedModule(part, weight.inputs, scheme, self._find, self._need)
+                return module.source(quantization.method)
+        return self._floats(weight, part, self._need(part.name))
 
-def _read_header(path: Path) -> list[StoredTensor]:
-    try:
-        with path.open("rb") as file:
-            if file.read(32).startswith(b"version https://git-lfs"):
-                raise StartupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-            # The library checks the header against the file, but doesn't tell where a tensor lies.
-            safetensors.safe_open(path, framework="numpy")
-            file.seek(0)
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except OSError as error:
-        raise StartupError(f"Can't read {path}: {error.strerror or error}.") from None
-    except safetensors.SafetensorError as error:
-        raise StartupError(f"{path} is damaged or cut short ({error}). Delete it and download it again.") from None
-    header.pop("__metadata__", None)
-    data = 8 + length
-    return [
-        StoredTensor(name, path, info["dtype"], tuple(info["shape"]), *(data + at for at in info["data_offsets"]))
-        for name, info in header.items()
-    ]
+    def check_all_used(self) -> None:
+        for name, tensor in self._tensors.items():
+            if name not in self._used and not (self._config.quantization and self._is_spare(name, tensor)):
+                raise StartupError(
+                    f"{tensor.path} holds {tensor.name}, which the model in config.json has no place for."
+                )
+
+    def _is_spare(self, name: str, tensor: StoredTensor) -> bool:
+        """AutoGPTQ writes a bias of zeros for a layer that has none."""
+        if name.endswith(".bias") and name.removesuffix("bias") + "qweight" in self._used:
+            return tensor.kind in FLOATS and not tensor.array().any()
+        return bool(_CALIBRATION.search(name))
+
+    def _floats(self, weight: Weight, part: Part, tensor: StoredTensor) -> Source:
+        shape = (part.of or part.outputs, *filter(None, [weight.inputs]))
+        tensor.expect(tuple(FLOATS), (*(part.stacked or ())[1:], *(shape[::-1] if part.transposed else shape)))
+
+        def rows(start: int, end: int) -> NDArray[Any]:
+            whole = tensor.array()[part.stacked[0]] if part.stacked else tensor.array()
+            return (whole.T if part.transposed else whole)[part.first + start : part.first + end]
+
+        return float_source(weight, FLOATS[tensor.kind], rows, part.plus_one)
+
+    def _find(self, name: str) -> StoredTensor | None:
+        self._used.add(name)
+        return self._tensors.get(name)
+
+    def _need(self, name: str) -> StoredTensor:
+        if tensor := self._find(name):
+            return tensor
+        raise StartupError(f"{self._folder} has no tensor {name}. Is a file missing, or config.json another model's?")

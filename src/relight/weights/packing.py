@@ -1,62 +1,53 @@
-"""Lays a model's weights out in one block of memory, the same way in every engine."""
+"""Lays weights out in one block of memory, the same way in every engine, and fills it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from relight.backends.interface import Backend, Bytes, Dtype, Packed
-from relight.backends.ops import Model, Weight
-from relight.errors import StartupError
-from relight.weights.checkpoint import StoredTensor
+from relight.backends.interface import Backend, Bytes, Packed, Piece
+from relight.backends.ops import Weight
+from relight.config.encoding import Encoding
+from relight.weights.source import Source
 
 _ALIGNMENT = 64
-# Some checkpoints store these although they follow from the config.
-_REDUNDANT = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_SLAB_WEIGHTS = 1 << 21  # bounds what loading needs beside the result, and keeps a format's unpacking in the cache
+_SLAB_OUTPUTS = 128  # a multiple of what any format or layout keeps together
 
 
 class _Place(NamedTuple):
+    weight: Weight
+    encoding: Encoding
     start: int
     end: int
-    dtype: Dtype
-
-
-def stored_dtypes(model: Model, checkpoint: Mapping[str, StoredTensor]) -> list[Dtype]:
-    """Checks the checkpoint against the model, without reading any tensor, and gives the dtype for each weight."""
-    dtypes: list[Dtype] = []
-    for weight in model.weights:
-        found = {_find(checkpoint, name, outputs, weight.inputs).dtype for name, outputs in weight.parts}
-        dtypes.append(found.pop() if weight.inputs and len(found) == 1 else "float32")
-    used = {name for weight in model.weights for name, _ in weight.parts}
-    for name, tensor in checkpoint.items():
-        if name not in used and not name.endswith(_REDUNDANT):
-            raise StartupError(f"{tensor.path} holds {name}, which the model in config.json has no place for.")
-    return dtypes
 
 
 class WeightLayout:
-    def __init__(self, model: Model, dtypes: Sequence[Dtype], backend: Backend) -> None:
+    def __init__(self, weights: Sequence[Weight], encodings: Sequence[Sequence[Encoding]], backend: Backend) -> None:
+        """There is an encoding for each part of each weight."""
         self._backend = backend
-        self._places: dict[Weight, _Place] = {}
+        self._places: dict[Weight, list[_Place]] = {}
         self.size = 0
-        for weight, dtype in dict(zip(model.weights, dtypes, strict=True)).items():  # a tied weight is listed twice
-            end = self.size + backend.packed_bytes(weight, dtype)
-            self._places[weight] = _Place(self.size, end, dtype)
-            self.size = -(-end // _ALIGNMENT) * _ALIGNMENT
+        for weight, each in zip(weights, encodings, strict=True):
+            together = len(set(each)) == 1 and not each[0].reordered
+            pieces = [weight] if together else [weight._replace(parts=(part,), gated=False) for part in weight.parts]
+            self._places[weight] = [self._place(*pair) for pair in zip(pieces, each, strict=False)]
 
-    def fill(self, memory: Bytes, checkpoint: Mapping[str, StoredTensor], make_room: Callable[[int], None]) -> None:
+    def fill(self, memory: Bytes, sources: Mapping[Weight, Sequence[Source]], make_room: Callable[[int], None]) -> None:
         """Packs every weight. `make_room` first hears how far into the memory it reaches."""
-        for weight, place in self._places.items():
-            make_room(place.end)
-            parts = (checkpoint[name].read(place.dtype) for name, _ in weight.parts)
-            self._backend.pack(weight, parts, Packed(memory[place.start : place.end], place.dtype))
+        for weight, pieces in self.views(memory).items():
+            make_room(self._places[weight][-1].end)
+            step = max(_SLAB_WEIGHTS // (weight.inputs or 1) // _SLAB_OUTPUTS, 1) * _SLAB_OUTPUTS
+            targets = [(piece, index) for piece in pieces for index in range(len(piece.weight.parts))]
+            for part, source, (piece, index) in zip(weight.parts, sources[weight], targets, strict=True):
+                for start in range(0, part.outputs, step):
+                    self._backend.pack(piece, index, start, source.read(start, min(start + step, part.outputs)))
 
-    def views(self, memory: Bytes) -> dict[Weight, Packed]:
-        return {weight: Packed(memory[at.start : at.end], at.dtype) for weight, at in self._places.items()}
+    def views(self, memory: Bytes) -> Packed:
+        return {
+            weight: [Piece(at.weight, at.encoding, memory[at.start : at.end]) for at in places]
+            for weight, places in self._places.items()
+        }
 
-
-def _find(checkpoint: Mapping[str, StoredTensor], name: str, outputs: int, inputs: int | None) -> StoredTensor:
-    if name not in checkpoint:
-        raise StartupError(f"The checkpoint has no tensor {name}. Is a file missing, or config.json another model's?")
-    tensor, shape = checkpoint[name], (outputs, inputs) if inputs else (outputs,)
-    if tensor.shape != shape:
-        raise StartupError(f"{name} in {tensor.path} has the shape {tensor.shape}, but config.json implies {shape}.")
-    return tensor
+    def _place(self, weight: Weight, encoding: Encoding) -> _Place:
+        place = _Place(weight, encoding, self.size, self.size + self._backend.packed_bytes(weight, encoding))
+        self.size = -(-place.end // _ALIGNMENT) * _ALIGNMENT
+        return place

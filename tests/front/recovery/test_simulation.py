@@ -60,7 +60,7 @@ class Engine:
                 self.loop.turn()
             elif self.state == "starting":
                 pool = BlockPool(world.blocks, world.memory)
-                self._runner = Runner(FakeExecutor(world.memory, pool), BLOCK)
+                self._runner = Runner(FakeExecutor(world.memory, pool), BLOCK, adapters=None)
                 runner = SimpleNamespace(forward=self._forward, sample=self._runner.sample)
                 self.loop = EngineLoop(self, Scheduler(world.config, pool), runner, lambda: world.now)
                 capacity = Capacity(BLOCK * world.blocks, world.config.max_sequences, 0, 0, world.blocks)

@@ -1,16 +1,17 @@
 """The native back end and its executor."""
 
-from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relight.backends.interface import DTYPE_BYTES, Bytes, Dtype, KvShape, Limits, Packed
+from relight.backends.interface import Adapter, Bytes, KvShape, Limits, Packed, Piece, Slab
 from relight.backends.native import _kernels, layout
 from relight.backends.native.recorder import Recorder
 from relight.backends.ops import Model, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Step
+from relight.config.encoding import Encoding
 from relight.messages import Score
 
 
@@ -26,6 +27,9 @@ class NativeExecutor:
         self._progress = into
         return self._recorder.operations
 
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        self._recorder.adapters.set(slot, adapter)
+
     def forward(self, step: Step) -> None:
         if len(step.token_ids) > self._limits.tokens or len(step.logit_rows) > self._limits.logit_rows:
             raise ValueError(f"The step is larger than the buffers that were recorded for {self._limits}.")
@@ -34,6 +38,7 @@ class NativeExecutor:
             step.resolved_token_ids(self._samples),
             step.positions,
             step.slots,
+            step.adapters,
             step.token_starts,
             step.table_starts,
             step.block_tables,
@@ -61,14 +66,20 @@ class NativeBackend:
         self.cpu = _kernels.Cpu(instruction_set, threads)
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
-    def packed_bytes(self, weight: Weight, dtype: Dtype) -> int:
-        return layout.part_starts(weight)[-1] * (weight.inputs or 1) * DTYPE_BYTES[dtype]
+    def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
+        return layout.packed_bytes(weight, encoding)
 
-    def pack(self, weight: Weight, parts: Iterable[Bytes], into: Packed) -> None:
-        # A vector is float32, and packs like a matrix with one input.
-        matrix = layout.matrix(weight, into)
-        for (_, outputs), start, part in zip(weight.parts, layout.part_starts(weight)[:-1], parts, strict=True):
-            self.cpu.pack(matrix, start, part, outputs)
+    def pack(self, into: Piece, part: int, first_output: int, slab: Slab) -> None:
+        rows, inputs = len(slab.values), into.weight.inputs or 1
+        groups = [(rows, into.encoding.groups(inputs))] * into.encoding.numbers_per_group
+        shapes = [each.shape for each in (slab.values, slab.scales, slab.shifts) if each is not None]
+        if shapes not in ([(rows, inputs)], [(rows, inputs), *groups]):  # the kernels trust them
+            raise ValueError(f"A slab of {shapes} doesn't fit {into.weight.name}.")
+        values, scales, shifts = map(_bytes_of, (slab.values, slab.scales, slab.shifts))
+        first_row = layout.part_starts(into.weight)[part] + first_output
+        self.cpu.pack(layout.matrix(into), first_row, values, _kernels.Dtype[slab.dtype], rows, scales, shifts)
+        if slab.order is not None:
+            layout.order_of(into)[:] = _bytes_of(slab.order)
 
     def kv_block_bytes(self, kv: KvShape) -> int:
         return kv.layers * layout.kv_layer_bytes(kv)
@@ -76,9 +87,11 @@ class NativeBackend:
     def device_memory(self) -> None:
         return None
 
-    def load(
-        self, model: Model, weights: Mapping[Weight, Packed], kv: KvShape, pool: Bytes | None, limits: Limits
-    ) -> NativeExecutor:
+    def load(self, model: Model, weights: Packed, kv: KvShape, pool: Bytes | None, limits: Limits) -> NativeExecutor:
         if pool is None:
             raise ValueError("The native kernels need a KV pool in the host's memory.")
         return NativeExecutor(self.cpu, model, Recorder(self.cpu, weights, kv, pool, limits), limits)
+
+
+def _bytes_of(array: NDArray[Any] | None) -> Bytes:
+    return layout.NOTHING if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8)

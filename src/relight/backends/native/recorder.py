@@ -1,125 +1,199 @@
-"""`Ops` that compute nothing: each call adds a kernel, with its buffers, to a program."""
+"""`Ops` that compute nothing: each call adds kernels, with their buffers, to a program."""
 
-import mmap
-import weakref
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec
 
 import numpy as np
-from numpy.typing import NDArray
 
 from relight.backends.interface import Bytes, KvShape, Limits, Packed
 from relight.backends.native import _kernels, layout
-from relight.backends.ops import Weight
+from relight.backends.native.adapters import AdapterBands
+from relight.backends.native.buffers import Buffers, Handle
+from relight.backends.native.layout import NOTHING
+from relight.backends.ops import Experts, Norm, Weight
+from relight.config.model.shape import Activation
 
-_NO_BIAS = np.empty(0, np.uint8)
-
-
-class Handle:
-    """Stands for activations that will exist at replay. Any use outside `Ops` raises, rather than go unrecorded."""
-
-    __slots__ = ("__weakref__", "buffer", "logit_rows_only", "rows", "width")
-
-    def __init__(self, buffer: NDArray[np.float32], width: int, logit_rows_only: bool) -> None:
-        self.buffer, self.width, self.logit_rows_only = buffer, width, logit_rows_only
-        self.rows = _kernels.Rows(buffer, width, logit_rows_only)
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("Activations can only be passed to Ops; anything else would be missing from the recording.")
-
-    # Arithmetic and indexing raise by themselves. These would not.
-    __bool__ = __array__ = _refuse
+_ALL_ROWS = _kernels.Grouping(np.zeros(1, np.int32), 0)
+_NO_ANGLES = _kernels.Rows(np.empty((0, 0), np.float32), 0, False, 1)
+_NO_NORM = _kernels.Norm(NOTHING, NOTHING, 0)
+_NO_ACTIVATION = _kernels.Activation.none
+Arguments = ParamSpec("Arguments")
 
 
 class Recorder:
-    def __init__(
-        self, cpu: _kernels.Cpu, weights: Mapping[Weight, Packed], kv: KvShape, pool: Bytes, limits: Limits
-    ) -> None:
+    def __init__(self, cpu: _kernels.Cpu, weights: Packed, kv: KvShape, pool: Bytes, limits: Limits) -> None:
         self.program = _kernels.Program()
         self.operations: list[str] = []  # their names, for crash reports
+        self.adapters = AdapterBands(limits)
         self._cpu, self._weights, self._kv, self._pool, self._limits = cpu, weights, kv, pool, limits
-        self._kept: list[NDArray[np.float32]] = []  # the program holds only their addresses
-        self._spare: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
+        self._buffers = Buffers(limits)
+        self._by_adapter: dict[bool, _kernels.Grouping] = {}  # for all tokens, and for the logit rows
 
-    def embed(self, table: Weight) -> Handle:
-        out = self._output(table.inputs or 1)
-        self.program.embed(self._cpu, layout.matrix(table, self._weights[table]), out.rows)
-        self.operations.append("embed")
+    def embed(self, table: Weight, by_position: bool = False) -> Handle:
+        (piece,) = self._weights[table]
+        out = self._buffers.take(table.inputs or 1)
+        self._record("embed", self.program.embed, layout.matrix(piece), by_position, out.rows)
         return out
 
-    def rms_norm(self, x: Handle, weight: Weight, eps: float) -> Handle:
-        _expect(x, weight.outputs)
-        out = self._output(x.width, x.logit_rows_only)
-        self.program.rms_norm(self._cpu, x.rows, self._weights[weight].data, eps, out.rows)
-        self.operations.append(f"norm with {weight.name}")
+    def scale(self, x: Handle, factor: float) -> Handle:
+        out = self._like(x)
+        self._record("scaling", self.program.scale, x.rows, factor, out.rows)
         return out
 
-    def add_rms_norm(self, x: Handle, residual: Handle, weight: Weight, eps: float) -> tuple[Handle, Handle]:
-        _expect(x, weight.outputs)
-        _expect(residual, x.width, x.logit_rows_only)
-        out, total = self._output(x.width, x.logit_rows_only), self._output(x.width, x.logit_rows_only)
-        scale = self._weights[weight].data
-        self.program.add_rms_norm(self._cpu, x.rows, residual.rows, scale, eps, out.rows, total.rows)
-        self.operations.append(f"norm with {weight.name}")
+    def norm(self, x: Handle, norm: Norm) -> Handle:
+        x.expect(norm.weight.outputs)
+        out = self._like(x)
+        self._record(f"norm with {norm.weight.name}", self.program.norm, x.rows, self._norm(norm), out.rows)
+        return out
+
+    def add_norm(self, x: Handle, residual: Handle, norm: Norm) -> tuple[Handle, Handle]:
+        x.expect(norm.weight.outputs)
+        residual.expect(x.width, x.logit_rows_only)
+        out, total, name = self._like(x), self._like(x), f"norm with {norm.weight.name}"
+        self._record(name, self.program.add_norm, x.rows, residual.rows, self._norm(norm), out.rows, total.rows)
         return out, total
 
-    def linear(self, x: Handle, weight: Weight, bias: Weight | None = None) -> Handle:
-        _expect(x, weight.inputs)
-        out = self._output(weight.outputs // 2 if weight.gated else weight.outputs, x.logit_rows_only)
-        matrix = layout.matrix(weight, self._weights[weight])
-        offsets = self._weights[bias].data if bias else _NO_BIAS
-        self.program.linear(self._cpu, x.rows, matrix, offsets, weight.gated, out.rows)
-        self.operations.append(f"product with {weight.name}")
+    def linear(
+        self, x: Handle, weight: Weight, bias: Weight | None = None, activation: Activation | None = None
+    ) -> Handle:
+        return self._product(x, [weight], _ALL_ROWS, 1, bias, activation)
+
+    def experts(self, x: Handle, router_logits: Handle, experts: Experts) -> Handle:
+        count, top_k, name = len(experts.downs), experts.top_k, experts.downs[0].name
+        router_logits.expect(count, x.logit_rows_only)
+        shares, grouping = self._like(x, top_k), self._buffers.grouping(count, top_k)
+        self._record(
+            f"routing to {name}", self.program.route, router_logits.rows, experts.normalize, shares.rows, grouping
+        )
+        inner = self._product(x, experts.gate_ups, grouping, top_k, None, experts.activation)
+        results = self._product(inner, experts.downs, grouping, top_k, None, None)
+        out = self._like(x, results.width)
+        self._record(f"mixing after {name}", self.program.mix, results.rows, shares.rows, out.rows)
         return out
 
-    def rotary_angles(self, frequencies: tuple[float, ...]) -> Handle:
-        out = self._output(2 * len(frequencies))
-        self._kept.append(np.array(frequencies, np.float32))
-        self.program.rotary_angles(self._cpu, self._kept[-1], out.rows)
-        self.operations.append("rotary angles")
+    def rotary_angles(self, frequencies: tuple[float, ...], magnitude: float) -> Handle:
+        out = self._buffers.take(2 * len(frequencies))
+        self._buffers.kept.append(np.array(frequencies, np.float32))
+        self._record("rotary angles", self.program.rotary_angles, self._buffers.kept[-1], magnitude, out.rows)
         return out
 
-    def rotary_kv_write(self, qkv: Handle, angles: Handle, layer: int) -> Handle:
-        _expect(angles, self._kv.head_dim)
-        _expect(qkv, qkv.width, logit_rows_only=False)
-        queries = self._output(qkv.width - 2 * self._kv.kv_heads * self._kv.head_dim)
-        cache = layout.kv_layer(self._kv, self._pool, layer)
-        self.program.rotary_kv_write(self._cpu, qkv.rows, angles.rows, cache, queries.rows)
-        self.operations.append(f"KV write in layer {layer}")
+    def rotary_kv_write(
+        self, qkv: Handle, angles: Handle | None, layer: int, head_norms: tuple[Norm, Norm] | None = None
+    ) -> Handle:
+        dim = self._kv.head_dim
+        if (angles is not None and angles.width > dim) or any(each.weight.outputs != dim for each in head_norms or ()):
+            raise ValueError(f"The angles and the norms must fit a head of {dim}.")
+        qkv.expect(qkv.width, logit_rows_only=False)
+        queries = self._like(qkv, qkv.width - 2 * self._kv.kv_heads * dim)
+        query_norm, key_norm = map(self._norm, head_norms) if head_norms else (_NO_NORM, _NO_NORM)
+        self._record(
+            f"KV write in layer {layer}",
+            self.program.rotary_kv_write,
+            qkv.rows,
+            _NO_ANGLES if angles is None else angles.rows,
+            query_norm,
+            key_norm,
+            layout.kv_layer(self._kv, self._pool, layer),
+            queries.rows,
+        )
         return queries
 
-    def attention(self, queries: Handle, layer: int, scale: float) -> Handle:
-        _expect(queries, queries.width, logit_rows_only=False)
-        out = self._output(queries.width)
-        self.program.attention(self._cpu, queries.rows, layout.kv_layer(self._kv, self._pool, layer), scale, out.rows)
-        self.operations.append(f"attention in layer {layer}")
+    def attention(self, queries: Handle, layer: int, scale: float, window: int = 0) -> Handle:
+        queries.expect(queries.width, logit_rows_only=False)
+        out, cache = self._like(queries), layout.kv_layer(self._kv, self._pool, layer)
+        self._record(
+            f"attention in layer {layer}", self.program.attention, queries.rows, cache, scale, window, out.rows
+        )
         return out
 
     def select_logit_rows(self, x: Handle) -> Handle:
-        _expect(x, x.width, logit_rows_only=False)
-        out = self._output(x.width, logit_rows_only=True)
-        self.program.select_logit_rows(self._cpu, x.rows, out.rows)
-        self.operations.append("selecting logit rows")
+        x.expect(x.width, logit_rows_only=False)
+        out = self._buffers.take(x.width, logit_rows_only=True)
+        self._record("selecting logit rows", self.program.select_logit_rows, x.rows, out.rows)
         return out
 
-    def _output(self, width: int, logit_rows_only: bool = False) -> Handle:
-        """Once the model drops a handle, no later operation can read it, so its buffer is free for them to write."""
-        shape = (self._limits.logit_rows if logit_rows_only else self._limits.tokens, layout.padded(width))
-        spare = self._spare[shape]
-        if not spare:
-            # Fresh pages are aligned, and cost nothing until a step is large enough to reach them.
-            pages = mmap.mmap(-1, shape[0] * shape[1] * 4, flags=mmap.MAP_PRIVATE)
-            self._kept.append(np.frombuffer(pages, np.float32).reshape(shape))
-            spare.append(self._kept[-1])
-        handle = Handle(spare.pop(), width, logit_rows_only)
-        weakref.finalize(handle, spare.append, handle.buffer)
-        return handle
+    def _product(
+        self,
+        x: Handle,
+        weights: Sequence[Weight],
+        grouping: _kernels.Grouping,
+        copies: int,
+        bias: Weight | None,
+        activation: Activation | None,
+    ) -> Handle:
+        """One weight for each group. The activation is fused in where it can be, and gives the same bits either way."""
+        first = weights[0]
+        x.expect(first.inputs)
+        starts, width = layout.part_starts(first), first.parts[0].outputs if first.gated else first.outputs
+        adapted = self._limits.adapters > 0 and first.adaptable
+        fused = not activation or not (adapted or any(len(self._weights[weight]) > 1 for weight in weights))
+        raw_width = width if fused else starts[-1] if first.gated else first.outputs
+        bands = [
+            _kernels.Band(
+                layout.matrix(piece), group, 0, start, piece.weight.outputs if len(pieces) > 1 else raw_width, 1
+            )
+            for group, pieces in enumerate(self._weights[weight] for weight in weights)
+            for piece, start in zip(pieces, starts, strict=False)
+        ]
+        function = _kernels.Activation[activation or "none"]
+        out = self._buffers.take(raw_width, x.logit_rows_only, copies)
+        self._record(
+            f"product with {first.name}" + " and the other experts'" * (len(weights) > 1),
+            self.program.multiply,
+            x.rows,
+            _kernels.Bands(bands),
+            grouping,
+            self._vector(bias),
+            function if fused else _NO_ACTIVATION,
+            first.gated and fused,
+            False,
+            out.rows,
+        )
+        if adapted:
+            self._add_adapters(x, first, out)
+        if fused:
+            return out
+        activated = self._buffers.take(width, x.logit_rows_only, copies)
+        self._record(
+            f"activation after {first.name}", self.program.activate, out.rows, function, first.gated, activated.rows
+        )
+        return activated
 
+    def _add_adapters(self, x: Handle, weight: Weight, out: Handle) -> None:
+        if (grouping := self._by_adapter.get(x.logit_rows_only)) is None:
+            grouping = self._by_adapter[x.logit_rows_only] = self._buffers.grouping(self._limits.adapters)
+            self._record("grouping by adapter", self.program.group_by_adapter, x.logit_rows_only, grouping)
+        downs, ups = self.adapters.of(weight)
+        low, name = self._like(x, len(weight.parts) * self.adapters.part_width), f"adapters of {weight.name}"
+        for source, bands, adds, target in ((x, downs, False, low), (low, ups, True, out)):
+            self._record(
+                name,
+                self.program.multiply,
+                source.rows,
+                bands,
+                grouping,
+                NOTHING,
+                _NO_ACTIVATION,
+                False,
+                adds,
+                target.rows,
+            )
 
-def _expect(x: Handle, width: int | None, logit_rows_only: bool | None = None) -> None:
-    """The kernels trust their shapes, so a model's mistake must stop here."""
-    if x.width != width:
-        raise ValueError(f"Expected activations of width {width}, not {x.width}.")
-    if logit_rows_only not in (None, x.logit_rows_only):
-        raise ValueError("Activations for all tokens can't be mixed with those for the logit rows.")
+    def _record(
+        self,
+        name: str,
+        kernel: Callable[Concatenate[_kernels.Cpu, Arguments], None],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> None:
+        kernel(self._cpu, *arguments, **keywords)
+        self.operations.append(name)
+
+    def _like(self, x: Handle, width: int = 0) -> Handle:
+        return self._buffers.take(width or x.width, x.logit_rows_only)
+
+    def _vector(self, weight: Weight | None) -> Bytes:
+        return self._weights[weight][0].data if weight else NOTHING
+
+    def _norm(self, norm: Norm) -> _kernels.Norm:
+        return _kernels.Norm(self._vector(norm.weight), self._vector(norm.bias), norm.eps)

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Protocol
 
 from relight.errors import EngineError
+from relight.front.adapter_files import Adapter
 from relight.messages import Admit, Decoding, SequenceOutput
 
 
@@ -27,6 +28,7 @@ class Entry:
     prompt_scores_done: int = 0
     cached_tokens: int | None = None  # where its very first chunk started
     reached: int = 0  # the furthest position that any engine has completed
+    adapter: Adapter | None = None  # keeps it loaded, even if its name is taken away meanwhile
     paused: bool = False
     abandoned: bool = False  # cancelled, but kept until it is cleared of a crash or found guilty
 

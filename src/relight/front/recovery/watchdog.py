@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from relight.config.model import ModelConfig
+from relight.config.model.shape import ModelConfig
 from relight.messages import IDLE_SECONDS
 
 _GRACE_SECONDS = IDLE_SECONDS + 0.25  # silence this short is normal, and costs no look at the process
@@ -30,7 +30,7 @@ def step_sizer(model: ModelConfig) -> Callable[[Iterable[tuple[int, int, int]]],
     """Gives a function from a step's (id, start, end) chunks to its work, in tokens without context."""
     attended = model.num_attention_heads * model.head_dim
     layer = model.hidden_size * (
-        2 * attended + 2 * model.num_key_value_heads * model.head_dim + 3 * model.intermediate_size
+        2 * attended + 2 * model.num_key_value_heads * model.head_dim + 3 * model.active_inner_size
     )
     per_position = 2 * attended / layer
 

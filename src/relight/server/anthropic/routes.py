@@ -21,7 +21,7 @@ class TokenCount(Struct):
 def endpoints(service: Service) -> list[Endpoint]:
     async def messages(request: Request) -> Response:
         body = await service.read(request, MessagesRequest)
-        return MessagesReply(body, await service.start(request, body), service.names[0]).response(body)
+        return MessagesReply(body, await service.start(request, body), service.name_for(body)).response(body)
 
     async def count(request: Request) -> Response:
         chat = await asyncio.to_thread(chat_of, await service.read(request, CountTokensRequest))

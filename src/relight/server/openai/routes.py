@@ -31,24 +31,25 @@ def endpoints(service: Service) -> list[Endpoint]:
     created = int(time.time())
 
     def described(name: str) -> Model:
-        return Model(id=name, created=created, root=service.model, max_model_len=service.prompter.max_model_len)
+        adapter = service.check_model(name)
+        root, parent = (adapter.location, service.names[0]) if adapter else (service.model, None)
+        return Model(id=name, created=created, root=root, parent=parent, max_model_len=service.prompter.max_model_len)
 
     async def models(request: Request) -> Response:
-        return json_response(Models(data=[described(name) for name in service.names]))
+        return json_response(Models(data=[described(name) for name in [*service.names, *service.adapters]]))
 
     async def model(request: Request) -> Response:
         if not (name := request.path_params["model"]):
             return await models(request)
-        service.check_model(name)
         return json_response(described(name))
 
     async def completions(request: Request) -> Response:
         body = await service.read(request, CompletionRequest)
-        return CompletionReply(body, await service.start(request, body), service.names[0]).response(body)
+        return CompletionReply(body, await service.start(request, body), service.name_for(body)).response(body)
 
     async def chat(request: Request) -> Response:
         body = await service.read(request, ChatRequest)
-        return ChatReply(body, await service.start(request, body), service.names[0]).response(body)
+        return ChatReply(body, await service.start(request, body), service.name_for(body)).response(body)
 
     async def pooling(request: Request) -> Response:
         raise HTTPException(

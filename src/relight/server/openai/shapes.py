@@ -118,7 +118,7 @@ class Model(Struct, kw_only=True):
     created: int
     owned_by: str = "relight"
     root: str
-    parent: None = None
+    parent: str | None = None
     max_model_len: int
     permission: list[str] = []
 

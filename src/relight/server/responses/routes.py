@@ -13,7 +13,7 @@ from relight.server.service import Service
 def endpoints(service: Service) -> list[Endpoint]:
     async def create(request: Request) -> Response:
         body = await service.read(request, ResponsesRequest)
-        return ResponsesReply(body, await service.start(request, body), service.names[0]).response(body)
+        return ResponsesReply(body, await service.start(request, body), service.name_for(body)).response(body)
 
     async def stored(request: Request) -> Response:
         raise HTTPException(

@@ -1,0 +1,140 @@
+// Putting a tensor's rows into panels, and reading them back out.
+#pragma once
+
+#include "panels.h"
+
+namespace relight::RELIGHT_ISA {
+
+// Calls body(panel, first row, end row, scratch) for each panel that these rows of a matrix reach into.
+template <class Body>
+void for_each_panel(ThreadPool& pool, int first_row, int rows, const Body& body) {
+  const int first_panel = first_row / kLanes;
+  pool.for_each(ceil_div(first_row + rows, kLanes) - first_panel, [&](int task, Scratch& scratch) {
+    const int panel = first_panel + task;
+    body(panel, greater(panel * kLanes, first_row), lesser((panel + 1) * kLanes, first_row + rows), scratch);
+  });
+}
+
+template <class Format>
+void pack_floats(ThreadPool& pool, const Matrix& matrix, int first_row, const Slab& slab) {
+  using Stored = typename Format::Stored;
+  const int inputs = matrix.inputs;
+  for_each_panel(pool, first_row, slab.rows, [&](int panel, int begin, int end, Scratch&) {
+    constexpr int kRun = 256;  // inputs at a time, so that the scattered writes stay in the first-level cache
+    for (int start = 0; start < inputs; start += kRun) {
+      const int run = lesser(kRun, inputs - start);
+      for (int row = begin; row < end; ++row) {
+        const char* from =
+            static_cast<const char*>(slab.values) + (std::size_t(row - first_row) * inputs + start) * sizeof(Stored);
+        Stored* to = reinterpret_cast<Stored*>(matrix.panel(panel)) + start * kLanes + Format::slot(row % kLanes);
+        RELIGHT_UNROLL for (int k = 0; k < run; ++k) to[k * kLanes] = read<Stored>(from + k * sizeof(Stored));
+      }
+    }
+  });
+}
+
+template <class Codes, class Scales>
+void pack_codes(const Matrix& matrix, const Panel<Codes, Scales>& panel, int lane, const Slab& slab, int row) {
+  const int inputs = matrix.inputs, groups = ceil_div(inputs, matrix.group), slot = Scales::slot(lane);
+  for (int group = 0; group < groups; ++group) {
+    panel.scales(group)[slot] = Scales::narrow(slab.scales[row * groups + group]);
+    if (slab.shifts) panel.shifts(group)[slot] = Scales::narrow(slab.shifts[row * groups + group]);
+  }
+  const auto* from = static_cast<const std::uint8_t*>(slab.values) + std::size_t(row) * inputs;
+  for (int input = 0; input < inputs; input += kUnit) {
+    std::uint8_t codes[kUnit] = {};
+    if (input + kUnit <= inputs) {
+      std::memcpy(codes, from + input, kUnit);
+    } else {
+      std::memcpy(codes, from + input, inputs - input);
+    }
+    Codes::put(panel.unit(input), lane, codes);
+  }
+}
+
+// Rounds one row of floats, padded with zeros, to the nearest codes.
+template <class Codes, class Scales>
+void quantize(const Matrix& matrix, const Panel<Codes, Scales>& panel, int lane, const float* values) {
+  for (int begin = 0, group = 0; begin < matrix.inputs; begin += matrix.group, ++group) {
+    const int end = lesser(matrix.inputs, begin + matrix.group);
+    Vec above = {}, below = {}, damage = {};
+    for (int input = begin; input < end; input += kUnit) {
+      const Vec value = load(values + input);
+      above = max(above, value), below = max(below, splat(0) - value), damage = damage + value * splat(0);
+    }
+    const float highest = lane_max(above), lowest = -lane_max(below);
+    // A weight that isn't finite must spoil the scale, or it would pass for a sound one.
+    const float extreme = (highest > -lowest ? highest : lowest) + lane_sum(damage);
+    const auto stored = panel.scales(group)[Scales::slot(lane)] = Scales::narrow(Codes::scale_for(extreme));
+    const float scale = widen_run<Scales>(&stored, 1).reg[0][0];
+    for (int input = begin; input < end; input += kUnit) {
+      const Vec value = load(values + input) / splat(scale == 0 ? 1 : scale);
+      std::uint8_t codes[kUnit];
+      RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
+        using RegBytes = std::uint8_t __attribute__((vector_size(kRegLanes)));
+        const RegBytes bytes = __builtin_convertvector(Codes::narrow(value.reg[i]), RegBytes);
+        std::memcpy(codes + i * kRegLanes, &bytes, kRegLanes);
+      }
+      Codes::put(panel.unit(input), lane, codes);
+    }
+  }
+}
+
+inline void widen_row(const Slab& slab, int row, int inputs, float* to) {
+  with_format(slab.dtype, [&]<class Format>(Format) {
+    const auto* from = static_cast<const char*>(slab.values);
+    for (int input = 0; input < inputs; input += kLanes) {
+      const std::size_t offset = (std::size_t(row) * inputs + input) * sizeof(typename Format::Stored);
+      store(to + input, widen_run<Format>(from + offset, inputs - input));
+    }
+  });
+}
+
+inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const Slab& slab) {
+  if (!matrix.group) {
+    return with_format(matrix.dtype, [&]<class Format>(Format) { pack_floats<Format>(pool, matrix, first_row, slab); });
+  }
+  for_each_panel(pool, first_row, slab.rows, [&](int index, int begin, int end, Scratch& scratch) {
+    float* values = scratch.take<float>(padded(matrix.inputs));
+    with_codes(matrix.dtype, [&]<class Codes>(Codes) {
+      with_format(matrix.scales, [&]<class Scales>(Scales) {
+        const Panel<Codes, Scales> panel(matrix, index);
+        for (int row = begin; row < end; ++row) {
+          if (slab.scales) {
+            pack_codes(matrix, panel, row % kLanes, slab, row - first_row);
+          } else {
+            widen_row(slab, row - first_row, matrix.inputs, values);
+            quantize(matrix, panel, row % kLanes, values);
+          }
+        }
+      });
+    });
+  });
+}
+
+// Reads rows back out of the panels, so that a tied output matrix is stored only once.
+inline void embed(ThreadPool& pool, const Step& step, const Matrix& table, bool by_position, Rows out) {
+  pool.for_each(step.tokens, [&](int token, Scratch& scratch) {
+    const int id = (by_position ? step.positions : step.token_ids)[token];
+    float* to = out.row(token);
+    if (table.group) {
+      float* panel = scratch.take<float>(std::size_t(padded(table.inputs)) * kLanes);
+      decode(table, id / kLanes, 0, table.inputs, panel);
+      for (int k = 0; k < table.inputs; ++k) to[table.order ? table.order[k] : k] = panel[k * kLanes + id % kLanes];
+      return;
+    }
+    with_format(table.dtype, [&]<class Format>(Format) {
+      using Stored = typename Format::Stored;
+      const Stored* from = reinterpret_cast<Stored*>(table.panel(id / kLanes)) + Format::slot(id % kLanes);
+      for (int start = 0; start < table.inputs; start += kLanes) {
+        Stored gathered[kLanes] = {};
+        for (int lane = 0; lane < lesser(kLanes, table.inputs - start); ++lane) {
+          gathered[Format::slot(lane)] = from[(start + lane) * kLanes];
+        }
+        store(to + start, Format::widen(gathered));
+      }
+    });
+  });
+}
+
+}  // namespace relight::RELIGHT_ISA

@@ -1,0 +1,149 @@
+// Quantized panels: where their scales and codes lie, and how they turn back into floats.
+//
+// Codes come in units of 16 inputs by 16 outputs. A float8 unit is [input][output]. An integer unit is made of vectors
+// with one 32-bit word for each output, and each byte of a word belongs to one of four neighbouring inputs:
+//   8 bits   four vectors
+//   4 bits   two vectors, each with four inputs in the low halves of its bytes and the next four in the high halves
+//   5 and 6  the low 4 bits as above, and then the high bits of all 16 inputs, in 16 or 32 bits for each output
+#pragma once
+
+#include "tile.h"
+
+namespace relight::RELIGHT_ISA {
+
+constexpr int kUnit = 16;
+
+template <int Bits>
+struct IntegerCodes {
+  static constexpr int kUnitBytes = Bits * kUnit * kLanes / 8;
+  static constexpr float kMidpoint = 1 << (Bits - 1);
+
+  static RELIGHT_INLINE Vec widen(const char* unit, int input) {
+    return per_reg([&](int i) {
+      const auto words = read<RegBits>(unit + word_offset(input, i * kRegLanes));
+      RegBits codes = words >> low_shift(input) & kLowMask;
+      if constexpr (kHighBits > 0) {
+        const auto* plane = reinterpret_cast<const High*>(unit + kHighOffset) + i * kRegLanes;
+        RegBits high;
+        if constexpr (kHighBits == 1) {
+          high = RegBits(extend(plane));
+        } else {
+          high = read<RegBits>(plane);
+        }
+        const int down = input * kHighBits - 4;
+        codes |= (down < 0 ? high << -down : high >> down) & kHighMask << 4;
+      }
+      return __builtin_convertvector(RegInts(codes), Reg);
+    });
+  }
+
+  static RELIGHT_INLINE void put(char* unit, int lane, const std::uint8_t (&codes)[kUnit]) {
+    for (int input = 0; input < kUnit; input += kWordInputs) {
+      std::uint32_t word = read<std::uint32_t>(codes + input);
+      if constexpr (Bits < 8) word = (word & 0x0F0F0F0F) | (read<std::uint32_t>(codes + input + 4) & 0x0F0F0F0F) << 4;
+      std::memcpy(unit + word_offset(input, lane), &word, sizeof word);
+    }
+    if constexpr (kHighBits > 0) {
+      High high = 0;
+      RELIGHT_UNROLL for (int input = 0; input < kUnit; ++input) {
+        high |= High((codes[input] >> 4 & kHighMask) << input * kHighBits);
+      }
+      reinterpret_cast<High*>(unit + kHighOffset)[lane] = high;
+    }
+  }
+
+  // Takes values that have been divided by their scale.
+  static RELIGHT_INLINE RegBits narrow(Reg value) {
+    constexpr float kHighest = 2 * kMidpoint - 1;
+    value = value + (kMidpoint + 0.5f);
+    value = value > 0.0f ? value : Reg{};
+    return RegBits(__builtin_convertvector(value < kHighest ? value : fill(kHighest), RegInts));
+  }
+
+  // The extreme value takes the lowest code, which has no counterpart among the highest.
+  static float scale_for(float extreme) { return extreme / -kMidpoint; }
+
+ private:
+  static constexpr int kHighBits = Bits == 8 ? 0 : Bits - 4, kWordInputs = Bits == 8 ? 4 : 8;
+  static constexpr std::uint32_t kLowMask = Bits == 8 ? 0xFF : 0xF, kHighMask = (1 << kHighBits) - 1;
+  static constexpr int kHighOffset = 2 * 4 * kLanes;
+  using High = std::conditional_t<kHighBits == 1, std::uint16_t, std::uint32_t>;
+
+  static constexpr int word_offset(int input, int lane) { return (input / kWordInputs * kLanes + lane) * 4; }
+  static constexpr int low_shift(int input) { return input % 4 * 8 + input % kWordInputs / 4 * 4; }
+};
+
+struct Float8Codes {
+  static constexpr int kUnitBytes = kUnit * kLanes;
+  static constexpr float kMidpoint = 0;
+
+  static RELIGHT_INLINE Vec widen(const char* unit, int input) {
+    return Float8::widen(reinterpret_cast<const std::uint8_t*>(unit) + input * kLanes);
+  }
+  static RELIGHT_INLINE void put(char* unit, int lane, const std::uint8_t (&codes)[kUnit]) {
+    RELIGHT_UNROLL for (int input = 0; input < kUnit; ++input) unit[input * kLanes + lane] = char(codes[input]);
+  }
+  static RELIGHT_INLINE RegBits narrow(Reg value) { return Float8::narrow(value); }
+  static float scale_for(float extreme) { return __builtin_fabsf(extreme) / Float8::kLargest; }
+};
+
+template <class Use>
+RELIGHT_INLINE void with_codes(Dtype dtype, const Use& use) {
+  if (dtype == Dtype::kInt4) return use(IntegerCodes<4>{});
+  if (dtype == Dtype::kInt5) return use(IntegerCodes<5>{});
+  if (dtype == Dtype::kInt6) return use(IntegerCodes<6>{});
+  if (dtype == Dtype::kInt8) return use(IntegerCodes<8>{});
+  use(Float8Codes{});
+}
+
+// One panel of a quantized matrix, whose scales have the format Scales.
+template <class Codes, class Scales>
+class Panel {
+ public:
+  Panel(const Matrix& matrix, int index)
+      : header_(reinterpret_cast<typename Scales::Stored*>(matrix.panel(index))),
+        group_(matrix.group),
+        stride_(matrix.shift == Shift::kMidpoint ? kLanes : 2 * kLanes),
+        shift_(matrix.shift),
+        units_(reinterpret_cast<char*>(scales(ceil_div(matrix.inputs, group_)))) {}
+
+  typename Scales::Stored* scales(int group) const { return header_ + group * stride_; }
+  typename Scales::Stored* shifts(int group) const { return scales(group) + kLanes; }
+  char* unit(int input) const { return units_ + input / kUnit * Codes::kUnitBytes; }
+
+  // Writes the weights of whole units as [input][16 outputs].
+  RELIGHT_INLINE void decode(int begin, int end, float* to) const {
+    for (int group = begin / group_; begin < end; ++group) {
+      const Vec scale = Scales::widen(scales(group));
+      Vec offset = shift_ == Shift::kMidpoint ? splat(Codes::kMidpoint) : Scales::widen(shifts(group));
+      if (shift_ != Shift::kMinimums) offset = splat(0) - offset * scale;
+      for (const int last = lesser(end, (group + 1) * group_); begin < last; begin += kUnit, to += kUnit * kLanes) {
+        const char* codes = unit(begin);
+        RELIGHT_UNROLL for (int byte = 0; byte < Codes::kUnitBytes; byte += kCacheLine) {
+          __builtin_prefetch(codes + kAheadBytes + byte);
+        }
+        RELIGHT_UNROLL for (int input = 0; input < kUnit; ++input) {
+          store(to + input * kLanes, multiply_add(Codes::widen(codes, input), scale, offset));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kAheadBytes = 2048;
+
+  typename Scales::Stored* header_;
+  int group_, stride_;
+  Shift shift_;
+  char* units_;
+};
+
+// `begin` is a multiple of the unit, and `to` has room up to the end of the last one.
+inline void decode(const Matrix& matrix, int panel, int begin, int end, float* to) {
+  with_codes(matrix.dtype, [&]<class Codes>(Codes) {
+    with_format(matrix.scales,
+                [&]<class Scales>(Scales) { Panel<Codes, Scales>(matrix, panel).decode(begin, end, to); });
+  });
+}
+
+}  // namespace relight::RELIGHT_ISA

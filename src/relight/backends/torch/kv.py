@@ -1,0 +1,42 @@
+"""Rounding keys and values for the cache, and reading them back. csrc/kernels/kv_cache.h explains the 8-bit form."""
+
+import torch
+from torch import Tensor
+
+from relight.backends.torch.matrices import FLOAT8_LARGEST
+
+_SCALE_BITS, _SMALLEST_SCALE, _NOT_FINITE, _LARGEST_CODE, _NAN_BYTE = 8, (127 - 20) << 3, 255, 125, 0x7F
+
+
+def narrow(keys: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Stacks them as [token, key or value, KV head, dimension]. The 8-bit form is int8."""
+    both = torch.stack([keys, values], dim=1)
+    if dtype != torch.int8:
+        largest = torch.finfo(dtype).max if dtype == torch.float16 else torch.inf
+        return both.clamp(-largest, largest).to(dtype)
+    rounded_up = ((keys.abs().amax(-1, keepdim=True) / _LARGEST_CODE).view(torch.int32) + 0xFFFFF) >> 20
+    spelled = (rounded_up - _SMALLEST_SCALE).clamp(0, _NOT_FINITE - 1)
+    ratios, bits = (keys / _scale(spelled)).clamp(-_LARGEST_CODE, _LARGEST_CODE), spelled >> _places(keys) & 1
+    codes = torch.cat(
+        [2 * ((ratios[..., :_SCALE_BITS] - bits) / 2).round() + bits, ratios[..., _SCALE_BITS:].round()], -1
+    )
+    codes = torch.where(both.isfinite().all(1).all(-1, keepdim=True), codes, _NAN_BYTE)
+    narrowed = values.clamp(-FLOAT8_LARGEST, FLOAT8_LARGEST).to(torch.float8_e4m3fn)
+    return torch.stack([codes.to(torch.int8), narrowed.view(torch.int8)], dim=1)
+
+
+def widen(cached: Tensor) -> tuple[Tensor, Tensor]:
+    keys, values = cached.unbind(1)
+    if cached.dtype != torch.int8:
+        return keys.float(), values.float()
+    spelled = ((keys[..., :_SCALE_BITS].int() & 1) << _places(keys)).sum(-1, keepdim=True, dtype=torch.int32)
+    scales = torch.where(spelled == _NOT_FINITE, torch.nan, _scale(spelled))
+    return keys * scales, values.view(torch.float8_e4m3fn).float()
+
+
+def _scale(spelled: Tensor) -> Tensor:
+    return ((spelled + _SMALLEST_SCALE) << 20).view(torch.float32)
+
+
+def _places(beside: Tensor) -> Tensor:
+    return torch.arange(_SCALE_BITS, dtype=torch.int32, device=beside.device)

@@ -1,0 +1,38 @@
+"""The few ways in which a matrix is held in memory. Every checkpoint format maps onto one of them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Float = Literal["float32", "float16", "bfloat16"]
+Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8"]  # float8 is e4m3, and the integers are unsigned
+BITS: dict[Dtype, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "float8": 8}
+BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8}
+
+
+class Encoding(Struct, frozen=True, array_like=True):
+    """Plain floats, or codes in groups of neighbouring inputs. Each output has a scale for each group.
+
+    A float8 code stands for code * scale. By its shift, an integer code stands for:
+      midpoint  (code - half its range) * scale
+      zeros     (code - zero) * scale
+      minimums  code * scale + minimum
+    """
+
+    dtype: Dtype
+    group: int = 0  # a multiple of 16, or 0 for plain floats
+    scales: Float = "float32"  # the zeros and the minimums too
+    shift: Literal["midpoint", "zeros", "minimums"] = "midpoint"
+    reordered: bool = False  # the inputs are stored in another order, which brings each group together
+
+    @property
+    def numbers_per_group(self) -> int:
+        return 1 if self.shift == "midpoint" else 2
+
+    def groups(self, inputs: int) -> int:
+        return -(-inputs // self.group) if self.group else 0
+
+
+def whole_row(inputs: int) -> int:
+    """The group that gives each output one scale."""
+    return -(-inputs // 16) * 16

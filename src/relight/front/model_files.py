@@ -1,0 +1,81 @@
+"""Finds a model's files, and reads what the front must know of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from relight.config.model.generation import GenerationDefaults, read_generation_defaults
+from relight.config.model.gguf import is_gguf, read_gguf
+from relight.config.model.gguf_config import defaults_from_gguf
+from relight.config.model.reading import read_model_config
+from relight.config.model.shape import ModelConfig
+from relight.config.settings import EngineSettings
+from relight.errors import StartupError
+from relight.front import hub
+
+_ON_LOAD = ("int8", "int4", "fp8")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    path: Path  # a folder or a GGUF file, like the next
+    tokenizer: Path
+    config: ModelConfig
+    defaults: GenerationDefaults
+
+
+def locate_model(settings: EngineSettings) -> ModelFiles:
+    name, wants_weights = settings.model, settings.load_format != "dummy"
+
+    def check(path: Path) -> ModelConfig:
+        config = _read_config(path, settings)
+        if not (settings.tokenizer or is_gguf(path)):
+            _check_tokenizer(name, path)
+        return config
+
+    path = _locate(settings, check if wants_weights else None)
+    config = check(path)
+    if wants_weights and not is_gguf(path) and not any(path.glob("*.safetensors")):
+        advice = "Pickled weights can run code, so relight doesn't read them; Transformers converts them with "
+        raise StartupError(f"{name} has no safetensors weights. {advice}model.save_pretrained().")
+    tokenizer = path
+    if settings.tokenizer not in (None, name):
+        tokenizer = hub.local_path(str(settings.tokenizer)) or hub.fetch_small_files(str(settings.tokenizer), None)
+        _check_tokenizer(str(settings.tokenizer), tokenizer)
+    defaults = defaults_from_gguf(read_gguf(path)) if is_gguf(path) else read_generation_defaults(path)
+    return ModelFiles(path.absolute(), tokenizer.absolute(), config, defaults)
+
+
+def locate_config(settings: EngineSettings) -> tuple[Path, ModelConfig]:
+    """Fetches no weights, unless they are a GGUF file."""
+    path = _locate(settings, None)
+    return path, _read_config(path, settings)
+
+
+def _locate(settings: EngineSettings, before_weights: Callable[[Path], object] | None) -> Path:
+    name, revision = settings.model, settings.revision
+    if path := hub.fetch_gguf(name, revision) or hub.local_path(name):
+        return path.parent if path.name == "config.json" else path
+    return hub.fetch_model(name, revision, before_weights) if before_weights else hub.fetch_small_files(name, revision)
+
+
+def _read_config(path: Path, settings: EngineSettings) -> ModelConfig:
+    name, asked = settings.model, settings.quantization
+    if not (is_gguf(path) or (path / "config.json").exists()):
+        raise StartupError(
+            f"{name} has no config.json, so it is not a model in the Hugging Face format. For GGUF, name the file."
+        )
+    config = read_model_config(path, settings.hf_overrides)
+    stored = config.quantization.method if config.quantization else "gguf" if is_gguf(path) else None
+    if asked and asked.removesuffix("_marlin") != stored and (config.quantization or asked not in _ON_LOAD):
+        remedy = "Leave the flag out." if stored else f"Only {', '.join(_ON_LOAD)} can be applied while loading."
+        raise StartupError(f"--quantization is {asked}, but {name} is {stored or 'not quantized'}. {remedy}")
+    return config
+
+
+def _check_tokenizer(name: str, path: Path) -> None:
+    if not (is_gguf(path) or (path / "tokenizer.json").exists()):
+        raise StartupError(
+            f"{name} has no tokenizer.json. Transformers writes one with tokenizer.save_pretrained(), and "
+            "--tokenizer takes another model's."
+        )

@@ -1,0 +1,49 @@
+"""Picks the reader for a model's files, and the encoding for each part of each weight."""
+
+from pathlib import Path
+
+from relight.backends.ops import Model, Weight
+from relight.config.encoding import Encoding, whole_row
+from relight.config.model.gguf import is_gguf
+from relight.config.model.shape import ModelConfig
+from relight.weights.source import Checkpoint, Source
+
+_GROUP = 32
+
+
+def read_sources(model: Model, path: Path, config: ModelConfig, *, dummy: bool) -> dict[Weight, list[Source]]:
+    """Checks every tensor's name, type and shape. A GGUF file is its own config, so it is read even for `dummy`."""
+    checkpoint: Checkpoint
+    if is_gguf(path):
+        from relight.weights.gguf_checkpoint import GgufCheckpoint
+
+        checkpoint = GgufCheckpoint(path, config)
+    elif dummy:
+        from relight.weights.dummy import DummyCheckpoint
+
+        checkpoint = DummyCheckpoint(config)
+    else:
+        from relight.weights.checkpoint import HubCheckpoint
+
+        checkpoint = HubCheckpoint(path, config)
+    sources = {weight: [checkpoint.source(weight, part) for part in weight.parts] for weight in model.weights}
+    checkpoint.check_all_used()
+    return sources
+
+
+def choose_encodings(sources: dict[Weight, list[Source]], quantization: str | None) -> list[list[Encoding]]:
+    return [[_encoding(weight, each.encoding, quantization) for each in parts] for weight, parts in sources.items()]
+
+
+def _encoding(weight: Weight, stored: Encoding, quantization: str | None) -> Encoding:
+    """Errors in a router change which experts run, and those in the vocabulary's matrices reach the logits unmixed."""
+    if stored.group or not weight.inputs or weight.role == "router":
+        return stored
+    outermost = weight.role in ("embedding", "head")
+    if quantization == "int8" or (quantization == "int4" and outermost):
+        return Encoding("int8", _GROUP, "float16")
+    if quantization == "int4":
+        return Encoding("int4", _GROUP, "float16")
+    if quantization == "fp8" and not outermost:
+        return Encoding("float8", whole_row(weight.inputs))
+    return stored

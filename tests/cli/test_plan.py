@@ -1,0 +1,68 @@
+import json
+import re
+
+import pytest
+
+from relight.cli import main
+from tests.support.server import Server
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+
+    def run(*flags, model=tmp_path):
+        status = main(["plan", str(model), *flags])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "weights", "token"),
+    [
+        ([], "15.0 GiB", "128 KiB"),  # its 8,030,261,248 parameters
+        (["--tensor-parallel-size", "4"], "3.7 GiB", "32.0 KiB"),
+        (["-tp", "16"], "990 MiB", "16.0 KiB"),  # each KV head is on two ranks
+        (["--kv-cache-dtype", "fp8", "-q", "int8", "--port", "1", "--enforce-eager"], "7.9 GiB", "64.0 KiB"),
+    ],
+)
+def test_llama_8b(plan, flags, weights, token):
+    status, text = plan("--memory", "80G", *flags)
+    assert status == 0
+    assert re.search(f"Weights +{weights}\n(.|\n)*KV a token +{token}(.|\n)*Context +131,072", text), text
+
+
+@pytest.mark.parametrize("flags", [["--memory", "12G"], ["--memory", "24G", "--max-model-len", "128K"]])
+def test_what_it_suggests_does_fit(plan, flags):
+    status, text = plan(*flags)
+    remedies = re.findall(r"  (--.*): a context of ([\d,]+) tokens", text)
+    assert (status, len(remedies) >= 3) == (1, True), text
+    for changes, context in remedies:
+        status, text = plan(*flags, *changes.split())
+        assert (status, re.search(r"Context +([\d,]+)", text)[1]) == (0, context)
+
+
+def test_ranks_that_do_not_divide_the_heads(plan):
+    status, text = plan("-tp", "3")
+    assert (status, "doesn't divide the model's 32 attention heads" in text) == (1, True)
+
+
+def test_it_agrees_with_start_up(plan, real_model):
+    flags = ("--kv-cache-memory-bytes", "50M", "--kv-cache-dtype", "fp8", "--quantization", "int4")
+    text = plan(*flags, model=real_model)[1]
+    weights, tokens, context = re.search(r"Weights +(.*)\n[^~]* holds (\S+) tokens\n +Context +(\S+)", text).groups()
+    with Server(real_model, *flags) as server:
+        assert f"{weights} of weights" in server.log
+        assert f"Context: {context} tokens. KV cache: up to {tokens} tokens" in server.log

@@ -1,0 +1,133 @@
+"""Tiny random checkpoints of every family, against Transformers in float32."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from relight.config.model import families
+from relight.config.model.reading import read_model_config
+from relight.messages import Admit, Decoding
+from tests.support.checkpoints import (
+    FAMILIES,
+    TINY,
+    copy_model,
+    edit_config,
+    rewrite_tensors,
+    tiny_network,
+    write_tiny_model,
+)
+from tests.support.engine import assert_matches, build, exact, run_all
+
+VARIANTS = {family: {"family": family} for family in FAMILIES} | {
+    "float16, tied": {"dtype": torch.float16, "tie_word_embeddings": True},
+    "float32, sharded": {"dtype": torch.float32, "shard_size": "50KB"},
+    "biases, no grouping": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
+    "qwen2, the last layer slides": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+    },
+    "qwen3_moe, a dense layer, shares of all experts": {
+        "family": "qwen3_moe",
+        "mlp_only_layers": [0],
+        "norm_topk_prob": False,
+    },
+    "phi3, partly rotated": {"family": "phi3", "partial_rotary_factor": 0.6},
+    "mixtral, sliding": {"family": "mixtral", "sliding_window": 20},
+    "gpt2, unscaled": {"family": "gpt2", "scale_attn_weights": False, "initializer_range": 0.1},
+}
+ORIGINAL = {"original_max_position_embeddings": 128}
+SHORT, LONG = [1 + pair / 10 for pair in range(9)], [1.0 + pair for pair in range(9)]
+SCALINGS = {
+    "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
+    "linear": {"rope_type": "linear", "factor": 3.0},
+    "yarn": {"rope_type": "yarn", "factor": 16.0} | ORIGINAL,
+    "yarn, tuned": {"rope_type": "yarn", "factor": 16.0, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}
+    | {"mscale": 1.5, "mscale_all_dim": 0.5}
+    | ORIGINAL,
+    "longrope": {"rope_type": "longrope", "short_factor": SHORT, "long_factor": LONG} | ORIGINAL,
+}
+
+
+def test_every_family_is_in_the_table_and_in_the_docs():
+    assert FAMILIES.keys() == families.FAMILIES.keys() == set(families.ARCHITECTURES.values())
+    documented = re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/models.md").read_text())
+    assert families.ARCHITECTURES.keys() <= set(documented)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_through_prefill_and_decode_on_every_back_end(variant, tmp_path):
+    write_tiny_model(tmp_path, **VARIANTS[variant])
+    for kernels in ("native", "torch"):
+        assert_matches(tmp_path, exact(tmp_path, kernels=kernels))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_key_that_is_left_out_has_the_default_that_transformers_gives_it(family, tmp_path):
+    full = transformers.AutoConfig.for_model(family)
+    full.save_pretrained(tmp_path)
+    expected = read_model_config(tmp_path)
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    kept = {key: value for key, value in full.to_dict().items() if key in (*sizes, "model_type")}
+    (tmp_path / "config.json").write_text(json.dumps(kept))
+    assert read_model_config(tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", SCALINGS)
+def test_rotary_scaling_in_each_spelling(name, tiny_model, tmp_path):
+    write_tiny_model(tmp_path, rope_parameters=SCALINGS[name] | {"rope_theta": 5000.0})
+    assert_matches(tmp_path, exact(tmp_path))
+    current = read_model_config(tmp_path)
+    older = {"type" if key == "rope_type" else key: value for key, value in SCALINGS[name].items()}
+    assert read_model_config(edit_config(tmp_path, {"rope_parameters"}, rope_theta=5000, rope_scaling=older)) == current
+    assert read_model_config(tiny_model, {"rope_theta": 5000, "rope_scaling": older}) == current
+    edit_config(tmp_path, rope_scaling={"type": "linear", "factor": 2})
+    assert read_model_config(tmp_path, {"rope_parameters": SCALINGS[name]}) == current
+
+
+def test_longrope_takes_its_factors_from_the_served_context(tmp_path):
+    scaling = {"type": "su", "short_factor": SHORT[:5], "long_factor": LONG[:5]}
+    edit_config(write_tiny_model(tmp_path, family="phi3"), {"rope_parameters"}, rope_scaling=scaling, **ORIGINAL)
+    assert_matches(tmp_path, exact(tmp_path, max_model_len=128), length=100)
+    assert_matches(tmp_path, exact(tmp_path))
+
+
+def test_yarn_given_as_an_override_lengthens_the_context(tiny_model):
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
+    assert read_model_config(tiny_model, {"rope_scaling": yarn}).max_position_embeddings == 8192
+
+
+def test_the_language_model_of_a_gemma_that_also_takes_images(tmp_path):
+    text = TINY | {"sliding_window": 37, "sliding_window_pattern": 2, "rope_local_base_freq": 300}
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(text_config=dict(text), vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(tiny_network("gemma3_text").model.state_dict())
+    model.save_pretrained(tmp_path)
+    assert_matches(model, exact(edit_config(tmp_path, text_config=text)))
+
+
+def test_a_checkpoint_that_mixes_precisions(tiny_model, tmp_path):
+    def mixed(tensors):
+        return {name: each.half() if "k_proj" in name or "up_proj" in name else each for name, each in tensors.items()}
+
+    assert_matches(rewrite_tensors(copy_model(tiny_model, tmp_path), mixed), exact(tmp_path))
+
+
+def test_a_tied_matrix_saved_under_the_name_of_the_head(tmp_path):
+    request = Admit(0, [5, 6, 7], Decoding(max_tokens=9))
+    expected = run_all(*build(write_tiny_model(tmp_path, tie_word_embeddings=True)), [request])
+    rewrite_tensors(tmp_path, lambda all: {name.replace("model.embed_tokens", "lm_head"): all[name] for name in all})
+    assert run_all(*build(tmp_path), [request]) == expected

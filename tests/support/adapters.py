@@ -1,0 +1,16 @@
+"""Random LoRA adapters, written by PEFT."""
+
+import torch
+
+from tests.support.checkpoints import load_reference
+
+
+def write_adapter(model, folder, seed=0, dtype=torch.float32, **config):
+    """Returns the adapted network."""
+    import peft
+
+    torch.manual_seed(seed)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | config
+    adapted = peft.get_peft_model(load_reference(model), peft.LoraConfig(**settings)).eval()
+    adapted.to(dtype).save_pretrained(folder, save_embedding_layers=False)
+    return peft.PeftModel.from_pretrained(load_reference(model), folder).eval()

@@ -1,0 +1,117 @@
+"""Quantized checkpoints, packed by other projects' writers. Each function also leaves the network dequantized."""
+
+from types import SimpleNamespace
+
+import torch
+import transformers
+
+from tests.support.checkpoints import edit_config, rewrite_tensors, write_tokenizer
+
+
+def _requantize(network, folder, config, quantize):
+    """`quantize` takes a matrix, and returns its tensors by their suffixes, and what they stand for."""
+    network.save_pretrained(folder)
+    stored = {}
+
+    def dequantized(tensors):
+        for name, tensor in tensors.items():
+            if tensor.ndim == 2 and ".layers." in name and not name.endswith("gate.weight"):
+                packed, tensors[name] = quantize(tensor)
+                stored.update({name.removesuffix("weight") + suffix: each for suffix, each in packed.items()})
+            else:
+                stored[name] = tensor
+        return tensors
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(rewrite_tensors(folder, dequantized))
+    network.load_state_dict(plain.state_dict())
+    rewrite_tensors(write_tokenizer(folder), lambda _: stored)
+    edit_config(folder, quantization_config=config, dtype="float16")
+
+
+def fp8(network, folder, block=None):
+    """Transformers' own quantizer and dequantizer."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    settings = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=block, scale_fmt="float"))
+
+    def quantize(weight):
+        codes, scales = Fp8Quantize(settings).convert({"m.weight": weight}).values()
+        named = (
+            {"weight_scale_inv": scales}
+            if block
+            else {"weight_scale": scales.squeeze(), "input_scale": torch.tensor(1.0)}
+        )
+        return {"weight": codes, **named}, Fp8Dequantize(settings)._dequantize_one(codes, scales)
+
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic" if block else "static", "weight_block_size": block}
+    _requantize(network, folder, config | {"modules_to_not_convert": ["lm_head"]}, quantize)
+
+
+def _grid(weight, bits, group):
+    """Rounds to the nearest of an asymmetric grid. Gives float16 scales and zero points as [outputs, groups]."""
+    groups = weight.unflatten(1, (-1, group))
+    scales = ((groups.amax(-1) - groups.amin(-1)) / (2**bits - 1)).half().float()
+    zeros = (-groups.amin(-1) / scales).round().clamp(1, 2**bits - 1)
+    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 2**bits - 1)
+    layer = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    layer.weight.data = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
+    return layer, scales, zeros
+
+
+def awq(network, folder, group=128):
+    """AutoRound's export to the AutoAWQ format."""
+    from auto_round.export.export_to_awq.utils import WQLinear_GEMM
+
+    def quantize(weight):
+        layer, scales, zeros = _grid(weight, 4, group)
+        packed = WQLinear_GEMM.from_linear(layer, 4, group, scales=scales.T.contiguous(), zeros=zeros.T.contiguous())
+        return packed.state_dict(), layer.weight.data
+
+    config = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
+    _requantize(network, folder, config, quantize)
+
+
+def gptq(network, folder, bits=4, group=128, act_order=False, version="gptq"):
+    """AutoRound's export to the AutoGPTQ format. Its own layer says what the tensors stand for."""
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    def quantize(weight):
+        outputs, inputs = weight.shape
+        packed = (qlinear_torch_zp if version == "gptq" else qlinear_torch).QuantLinear(
+            bits, group, inputs, outputs, False
+        )
+        packed.pack(*_grid(weight, bits, inputs if group == -1 else group))
+        in_order = torch.arange(inputs, dtype=torch.int32) // packed.group_size
+        packed.g_idx = in_order[torch.randperm(inputs)] if act_order else in_order
+        tensors = packed.state_dict() | {"g_idx": packed.g_idx, "bias": torch.zeros(outputs).half()}
+        packed.scales = packed.scales.float()
+        return tensors, packed(torch.eye(inputs)).T
+
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": act_order, "sym": False}
+    _requantize(network, folder, config | {"checkpoint_format": version}, quantize)
+
+
+def compressed_tensors(network, folder, **schemes):
+    """The library of that name writes the tensors and the config. Each keyword is a preset, with its targets."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    apply_quantization_config(network, QuantizationConfig(config_groups=schemes, ignore=["lm_head"]))
+    for layer in network.modules():
+        if scheme := getattr(layer, "quantization_scheme", None):
+            rows, groups = (*layer.weight_scale.shape, 1)[:2]
+            blocks = layer.weight.data.unflatten(1, (groups, -1)).unflatten(0, (rows, -1))
+            scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+            layer.weight_scale.data = scales.reshape(layer.weight_scale.shape).bfloat16().float()
+            layer.weight_zero_point.data = zeros.reshape(layer.weight_zero_point.shape)
+            layer.quantization_enabled = False  # activations stay as they are
+    compressor = ModelCompressor.from_pretrained_model(network)
+    compressor.compress_model(network)
+    network.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(network)
+    rewrite_tensors(
+        folder, lambda all: {name: each.bfloat16() if "scale" in name else each for name, each in all.items()}
+    )
+    edit_config(write_tokenizer(folder), dtype="bfloat16")
