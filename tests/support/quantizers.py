@@ -72,20 +72,26 @@ def awq(network, folder, group=128):
 
 
 def gptq(network, folder, bits=4, group=128, act_order=False, version="gptq"):
-    """AutoRound's export to the AutoGPTQ format. Its own layer says what the tensors stand for."""
+    """AutoRound's export to the AutoGPTQ format."""
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    def pack(layer, scales, zeros):
+        outputs, inputs = layer.weight.shape
+        kind = (qlinear_torch_zp if version == "gptq" else qlinear_torch).QuantLinear
+        packed = kind(bits, inputs // scales.shape[1], inputs, outputs, False)
+        packed.device = "cpu"
+        packed.pack(layer, scales, zeros)
+        return packed.state_dict()
 
     def quantize(weight):
         outputs, inputs = weight.shape
-        packed = (qlinear_torch_zp if version == "gptq" else qlinear_torch).QuantLinear(
-            bits, group, inputs, outputs, False
-        )
-        packed.pack(*_grid(weight, bits, inputs if group == -1 else group))
-        in_order = torch.arange(inputs, dtype=torch.int32) // packed.group_size
-        packed.g_idx = in_order[torch.randperm(inputs)] if act_order else in_order
-        tensors = packed.state_dict() | {"g_idx": packed.g_idx, "bias": torch.zeros(outputs).half()}
-        packed.scales = packed.scales.float()
-        return tensors, packed(torch.eye(inputs)).T
+        size, places = inputs if group == -1 else group, torch.randperm(inputs) if act_order else torch.arange(inputs)
+        layer, scales, zeros = _grid(weight[:, places.argsort()], bits, size)
+        tensors = pack(layer, scales, zeros) | {"g_idx": (places // size).int(), "bias": torch.zeros(outputs).half()}
+        if act_order:  # the packer takes no g_idx, so each input is given its group's numbers
+            layer.weight.data = layer.weight.data[:, places]
+            tensors["qweight"] = pack(layer, scales[:, places // size], zeros[:, places // size])["qweight"]
+        return tensors, layer.weight.data
 
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": act_order, "sym": False}
     _requantize(network, folder, config | {"checkpoint_format": version}, quantize)
@@ -97,6 +103,7 @@ def compressed_tensors(network, folder, **schemes):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams
 
+    network.load_state_dict({name: each.bfloat16() for name, each in network.state_dict().items()})
     apply_quantization_config(network, QuantizationConfig(config_groups=schemes, ignore=["lm_head"]))
     for layer in network.modules():
         if scheme := getattr(layer, "quantization_scheme", None):
@@ -112,6 +119,7 @@ def compressed_tensors(network, folder, **schemes):
     compressor.update_config(folder)
     compressor.decompress_model(network)
     rewrite_tensors(
-        folder, lambda all: {name: each.bfloat16() if "scale" in name else each for name, each in all.items()}
+        folder,
+        lambda all: {name: each.bfloat16() if each.dtype == torch.float32 else each for name, each in all.items()},
     )
     edit_config(write_tokenizer(folder), dtype="bfloat16")

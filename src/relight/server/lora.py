@@ -1,6 +1,8 @@
 """The adapters that requests may name as their model, and the routes that load and unload them."""
 
 import asyncio
+import gc
+import weakref
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -8,12 +10,14 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from relight.errors import InvalidRequestError
+from relight.front.adapter_files import Adapter
 from relight.server.body import parse, read_json
 from relight.server.endpoint import Endpoint
 from relight.server.errors import UnknownModelError
 from relight.server.service import Service
 
 MAX_ADAPTERS = 256  # each holds a descriptor open
+_LONGEST_DELAY = 30
 
 
 class UnloadRequest(Struct):
@@ -35,7 +39,20 @@ async def load(service: Service, name: str, location: str, *, replace: bool = Fa
     check_name()
     adapter = await asyncio.to_thread(service.front.adapters.load, name, location, "lora_path")
     check_name()  # another may have been loaded meanwhile
+    if replaced := service.adapters.get(name):
+        _free_when_unused(service, weakref.ref(replaced))
     service.adapters[name] = adapter
+
+
+def _free_when_unused(service: Service, adapter: weakref.ref[Adapter], delay: float = 0.25) -> None:
+    """Finished requests hold it in reference cycles, and an idle server's collector might never come to those."""
+
+    def collect() -> None:
+        if adapter() and adapter() not in service.adapters.values():
+            gc.collect()
+            _free_when_unused(service, adapter, min(2 * delay, _LONGEST_DELAY))
+
+    asyncio.get_running_loop().call_later(delay, collect)
 
 
 def endpoints(service: Service) -> list[Endpoint]:
@@ -47,8 +64,9 @@ def endpoints(service: Service) -> list[Endpoint]:
     async def unload_adapter(request: Request) -> Response:
         """Requests that are running with it go on to their end."""
         name = parse(await read_json(request), UnloadRequest).lora_name
-        if service.adapters.pop(name, None) is None:
+        if (adapter := service.adapters.pop(name, None)) is None:
             raise UnknownModelError(f"No adapter is loaded as {name!r}.", "lora_name")
+        _free_when_unused(service, weakref.ref(adapter))
         return PlainTextResponse(f"Success: the adapter {name!r} is unloaded.")
 
     return [

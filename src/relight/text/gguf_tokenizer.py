@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from relight.config.model.gguf import Gguf
 from relight.errors import StartupError
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPACE = "\u2581"
 _REMEDY = "Name the original model with --tokenizer."
 
@@ -65,7 +65,9 @@ def _build(given: dict[str, Any], *, strips_after_tags: bool) -> tuple[Tokenizer
     }
     named = {f"{name}_token": tokens[index] for name, index in ids.items() if index is not None and index < len(tokens)}
     is_pieces = given["model"] == "llama"
-    tokenizer = _sentencepiece(given, kinds) if is_pieces else _byte_level(given)
+    # Unused tokens only pad the vocabulary to the size of the embeddings, and stand for no text.
+    vocabulary = {token: index for index, token in enumerate(tokens) if kinds[index] != _UNUSED}
+    tokenizer = _sentencepiece(given, vocabulary, kinds) if is_pieces else _byte_level(given, vocabulary)
     tokenizer.add_tokens(
         [
             AddedToken(
@@ -84,8 +86,7 @@ def _build(given: dict[str, Any], *, strips_after_tags: bool) -> tuple[Tokenizer
     return tokenizer, named
 
 
-def _byte_level(given: dict[str, Any]) -> Tokenizer:
-    vocabulary = {token: index for index, token in enumerate(given["tokens"])}
+def _byte_level(given: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
     merges = [tuple(merge.split(" ")) for merge in given["merges"]]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=given["pre"] in _WHOLE_WORDS_FIRST))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[given["pre"]]]
@@ -98,10 +99,9 @@ def _byte_level(given: dict[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(given: dict[str, Any], kinds: list[int]) -> Tokenizer:
+def _sentencepiece(given: dict[str, Any], vocabulary: dict[str, int], kinds: list[int]) -> Tokenizer:
     """It keeps merging the two neighbours that make the piece with the best score, so its scores rank the merges."""
     tokens, scores = given["tokens"], given["scores"]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
     best_first = sorted(
         (index for index, kind in enumerate(kinds) if kind == _NORMAL), key=lambda index: -scores[index]
     )

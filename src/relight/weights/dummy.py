@@ -32,7 +32,9 @@ class DummyCheckpoint:
         quantization, dtype = self._config.quantization, self._config.dtype
         quantized = quantization and weight.role not in ("embedding", "router") and not quantization.skips(part.module)
         if quantization and quantized and (scheme := quantization.scheme(part.module)):
-            return encoding_of(scheme, inputs, "float32" if quantization.method == "fp8" else dtype)
+            return encoding_of(
+                scheme, inputs, "float32" if quantization.method == "fp8" else dtype, reordered=scheme.reordered
+            )
         return Encoding(dtype)
 
 
@@ -48,4 +50,10 @@ def _random_slab(encoding: Encoding, outputs: int, inputs: int) -> Slab:
     codes = (noise * levels).astype(np.uint8) & (0xFE if encoding.dtype == "float8" else 0xFF)  # float8's NaNs are odd
     scales = np.full((outputs, encoding.groups(inputs)), size / levels, np.float32)
     zeros = np.full_like(scales, levels // 2) if encoding.shift == "zeros" else None
-    return Slab(np.resize(codes, (outputs, inputs)), encoding.dtype, scales, zeros)
+    return Slab(
+        np.resize(codes, (outputs, inputs)),
+        encoding.dtype,
+        scales,
+        zeros,
+        np.arange(inputs, dtype=np.int32) if encoding.reordered else None,
+    )

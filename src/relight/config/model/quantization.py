@@ -22,6 +22,7 @@ class Scheme(Struct, frozen=True):
     block_rows: Annotated[int, Meta(ge=1)] = 1  # and the outputs, unless there is one scale in all
     symmetric: bool = True
     zero_offset: int = 0  # added to the stored zero points
+    reordered: bool = False  # a group's inputs may lie scattered
 
     def __post_init__(self) -> None:
         if self.group % GROUP_MULTIPLE:
@@ -79,7 +80,14 @@ def _compressed(raw: Raw) -> Quantization:
         _require(weights, "num_bits", *((8,) if floating else range(2, 9)))
         rows, width = weights.get("block_structure") or (1, max(weights.get("group_size") or 0, 0))
         symmetric = floating or weights.get("symmetric", True)
-        scheme = _scheme(bits=weights["num_bits"], floating=floating, group=width, block_rows=rows, symmetric=symmetric)
+        scheme = _scheme(
+            bits=weights["num_bits"],
+            floating=floating,
+            group=width,
+            block_rows=rows,
+            symmetric=symmetric,
+            reordered=weights.get("actorder") in ("group", "dynamic", True),
+        )
         for target in group["targets"]:
             if target in ("Linear", "Embedding"):
                 by_class.append((_ANY if target == "Linear" else "embed_tokens$", scheme))
@@ -109,7 +117,13 @@ def _gptq(raw: Raw) -> Quantization:
         _require(values, "bits", 2, 3, 4, 8)
         # Even a symmetric checkpoint stores its zero points, and they are taken as they are.
         group, offset = max(values.get("group_size", -1), 0), int(raw["checkpoint_format"] == "gptq")
-        return _scheme(bits=values["bits"], group=group, symmetric=False, zero_offset=offset)
+        return _scheme(
+            bits=values["bits"],
+            group=group,
+            symmetric=False,
+            zero_offset=offset,
+            reordered=bool(values.get("desc_act")),
+        )
 
     dynamic = raw.get("dynamic", {})
     schemes = [
