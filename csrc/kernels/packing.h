@@ -96,18 +96,15 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const Sl
   }
   for_each_panel(pool, first_row, slab.rows, [&](int index, int begin, int end, Scratch& scratch) {
     float* values = scratch.take<float>(padded(matrix.inputs));
-    with_codes(matrix.dtype, [&]<class Codes>(Codes) {
-      with_format(matrix.scales, [&]<class Scales>(Scales) {
-        const Panel<Codes, Scales> panel(matrix, index);
-        for (int row = begin; row < end; ++row) {
-          if (slab.scales) {
-            pack_codes(matrix, panel, row % kLanes, slab, row - first_row);
-          } else {
-            widen_row(slab, row - first_row, matrix.inputs, values);
-            quantize(matrix, panel, row % kLanes, values);
-          }
+    with_panel(matrix, index, [&](const auto& panel) {
+      for (int row = begin; row < end; ++row) {
+        if (slab.scales) {
+          pack_codes(matrix, panel, row % kLanes, slab, row - first_row);
+        } else {
+          widen_row(slab, row - first_row, matrix.inputs, values);
+          quantize(matrix, panel, row % kLanes, values);
         }
-      });
+      }
     });
   });
 }

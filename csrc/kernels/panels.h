@@ -105,25 +105,33 @@ class Panel {
         group_(matrix.group),
         stride_(matrix.shift == Shift::kMidpoint ? kLanes : 2 * kLanes),
         shift_(matrix.shift),
+        panel_bytes_(matrix.panel_bytes),
         units_(reinterpret_cast<char*>(scales(ceil_div(matrix.inputs, group_)))) {}
 
   typename Scales::Stored* scales(int group) const { return header_ + group * stride_; }
   typename Scales::Stored* shifts(int group) const { return scales(group) + kLanes; }
   char* unit(int input) const { return units_ + input / kUnit * Codes::kUnitBytes; }
 
-  // Writes the weights of whole units as [input][16 outputs].
-  RELIGHT_INLINE void decode(int begin, int end, float* to) const {
+  // Calls use(input, its 16 weights) from `begin`, which is a multiple of the unit, to `end`.
+  template <class Use>
+  RELIGHT_INLINE void for_each_input(int begin, int end, const Use& use) const {
     for (int group = begin / group_; begin < end; ++group) {
       const Vec scale = Scales::widen(scales(group));
       Vec offset = shift_ == Shift::kMidpoint ? splat(Codes::kMidpoint) : Scales::widen(shifts(group));
       if (shift_ != Shift::kMinimums) offset = splat(0) - offset * scale;
-      for (const int last = lesser(end, (group + 1) * group_); begin < last; begin += kUnit, to += kUnit * kLanes) {
+      __builtin_prefetch(reinterpret_cast<const char*>(scales(group)) + panel_bytes_);
+      for (const int last = lesser(end, (group + 1) * group_); begin < last; begin += kUnit) {
         const char* codes = unit(begin);
+        const auto take = [&](int input) __attribute__((always_inline)) {
+          use(begin + input, multiply_add(Codes::widen(codes, input), scale, offset));
+        };
         RELIGHT_UNROLL for (int byte = 0; byte < Codes::kUnitBytes; byte += kCacheLine) {
           __builtin_prefetch(codes + kAheadBytes + byte);
         }
-        RELIGHT_UNROLL for (int input = 0; input < kUnit; ++input) {
-          store(to + input * kLanes, multiply_add(Codes::widen(codes, input), scale, offset));
+        if (begin + kUnit <= last) {
+          RELIGHT_UNROLL for (int input = 0; input < kUnit; ++input) take(input);
+        } else {
+          for (int input = 0; input < last - begin; ++input) take(input);
         }
       }
     }
@@ -135,15 +143,39 @@ class Panel {
   typename Scales::Stored* header_;
   int group_, stride_;
   Shift shift_;
+  std::size_t panel_bytes_;
   char* units_;
 };
 
-// `begin` is a multiple of the unit, and `to` has room up to the end of the last one.
-inline void decode(const Matrix& matrix, int panel, int begin, int end, float* to) {
+template <class Use>
+RELIGHT_INLINE void with_panel(const Matrix& matrix, int index, const Use& use) {
   with_codes(matrix.dtype, [&]<class Codes>(Codes) {
-    with_format(matrix.scales,
-                [&]<class Scales>(Scales) { Panel<Codes, Scales>(matrix, panel).decode(begin, end, to); });
+    with_format(matrix.scales, [&]<class Scales>(Scales) { use(Panel<Codes, Scales>(matrix, index)); });
   });
+}
+
+// Writes some inputs' weights as [input][16 outputs].
+inline void decode(const Matrix& matrix, int index, int begin, int end, float* to) {
+  with_panel(matrix, index, [=](const auto panel) __attribute__((noinline)) {
+    float* next = to;
+    panel.for_each_input(begin, end, [&](int, Vec weights) __attribute__((always_inline)) {
+      store(next, weights);
+      next += kLanes;
+    });
+  });
+}
+
+// One row times a panel. The weights never leave the registers.
+inline Vec decoded_dot(const Matrix& matrix, int index, const float* x) {
+  float totals[kLanes];
+  with_panel(matrix, index, [&totals, x, inputs = matrix.inputs](const auto panel) __attribute__((noinline)) {
+    Vec sum = {};
+    panel.for_each_input(0, inputs, [&](int input, Vec weights) __attribute__((always_inline)) {
+      add_product(sum, splat(x[input]), weights);
+    });
+    store(totals, sum);
+  });
+  return load(totals);
 }
 
 }  // namespace relight::RELIGHT_ISA

@@ -33,7 +33,7 @@ class BandProduct {
   int tiles_to_interleave() const { return count_ == 1 && !matrix_->order ? 0 : tiles_; }
   std::size_t interleaved_floats() const { return tiles_to_interleave() ? std::size_t(count_) * matrix_->inputs : 0; }
   void interleave_into(float* memory) { inputs_ = tiles_to_interleave() ? memory : input_row(0); }
-  int tasks() const { return count_ == 1 ? quarter() : passes_ * columns_; }
+  int tasks() const { return count_ == 1 && !matrix_->group ? quarter() : passes_ * columns_; }
 
   // Lays a tile's inputs out as [input][row], the order in which they are used.
   void interleave(int tile) const {
@@ -55,10 +55,12 @@ class BandProduct {
   }
 
   void run(int task, Scratch& scratch) const {
-    if (count_ == 1) return one_row(task);
+    if (count_ == 1 && !matrix_->group) return one_row(task);
     const int pass = task / columns_, first = pass * tiles_ / passes_, end = (pass + 1) * tiles_ / passes_;
     for (int panel = task % columns_; panel < matrix_->panels; panel += columns_) {
-      if (matrix_->group) {
+      if (count_ == 1) {
+        finish(0, panel, decoded_dot(*matrix_, panel, inputs_));
+      } else if (matrix_->group) {
         decoded_tiles(panel, first, end, scratch);
       } else {
         with_format(matrix_->dtype, [&]<class Format>(Format) { float_tiles<Format>(panel, first, end); });
@@ -73,7 +75,7 @@ class BandProduct {
   // small to pay for reading, or decoding, the weights again.
   static constexpr int kPassBytes = 320 * 1024, kMinPassTiles = 8, kMinDecodedPassTiles = 16;
   // Inputs of a quantized panel that are decoded at a time. They stay in the first-level cache.
-  static constexpr int kDecodedForRow = 64, kDecodedForTiles = 256;
+  static constexpr int kDecodedInputs = 256;
 
   int out_row(int index) const { return rows_ ? rows_[index] : index; }
   float* input_row(int index) const { return x_.row(out_row(index) / (out_.copies / x_.copies)) + band_->x_column; }
@@ -82,52 +84,34 @@ class BandProduct {
   int half() const { return ceil_div(matrix_->panels, 2); }
   int quarter() const { return ceil_div(half(), 2); }
 
-  // One row is bound by memory, and several streams of it arrive faster than one. So a task takes a panel from each
-  // quarter of the matrix, and the next task carries on where those four end.
+  // One row of floats is bound by memory, and several streams of it arrive faster than one. So a task takes a panel
+  // from each quarter of the matrix, and the next task carries on where those four end.
   void one_row(int task) const {
     const int wanted[kStreams] = {task, quarter() + task, half() + task, half() + quarter() + task};
     const int ends[kStreams] = {half(), half(), matrix_->panels, matrix_->panels};
     int panels[kStreams];
     for (int i = 0; i < kStreams; ++i) panels[i] = wanted[i] < ends[i] ? wanted[i] : task;
-    Vec sums[kStreams] = {};
-    if (matrix_->group) {
-      stream_decoded(panels, sums);
-    } else {
-      with_format(matrix_->dtype, [&]<class Format>(Format) {
-        const typename Format::Stored* streams[kStreams];
-        for (int i = 0; i < kStreams; ++i) streams[i] = floats_of<Format>(panels[i]);
-        stream<Format, kStreamAheadBytes>(inputs_, streams, matrix_->inputs, sums);
-      });
-    }
+    Vec sums[kStreams];
+    with_format(matrix_->dtype, [&]<class Format>(Format) { stream<Format>(panels, sums); });
     for (int i = 0; i < kStreams; ++i) {
       if (wanted[i] < ends[i]) finish(0, panels[i], sums[i]);
     }
   }
 
-  void stream_decoded(const int (&panels)[kStreams], Vec (&sums)[kStreams]) const {
-    alignas(kCacheLine) float weights[kStreams][kDecodedForRow * kLanes];
-    const float* const streams[kStreams] = {weights[0], weights[1], weights[2], weights[3]};
-    for (int begin = 0; begin < matrix_->inputs; begin += kDecodedForRow) {
-      const int end = lesser(matrix_->inputs, begin + kDecodedForRow);
-      for (int i = 0; i < kStreams; ++i) decode(*matrix_, panels[i], begin, end, weights[i]);
-      stream<Float32, 0>(inputs_ + begin, streams, end - begin, sums);
-    }
-  }
-
-  template <class Format, int AheadBytes>
-  __attribute__((noinline)) static void stream(const float* x, const typename Format::Stored* const (&from)[kStreams],
-                                               int depth, Vec (&totals)[kStreams]) {
-    Vec sums[kStreams];
-    RELIGHT_UNROLL for (int i = 0; i < kStreams; ++i) sums[i] = load(reinterpret_cast<const float*>(totals + i));
-    for (int k = 0; k < depth; ++k) {
-      const Vec input = splat(x[k]);
+  template <class Format>
+  __attribute__((noinline)) void stream(const int (&panels)[kStreams], Vec (&totals)[kStreams]) const {
+    const typename Format::Stored* streams[kStreams];
+    for (int i = 0; i < kStreams; ++i) streams[i] = floats_of<Format>(panels[i]);
+    Vec sums[kStreams] = {};
+    for (int k = 0; k < matrix_->inputs; ++k) {
+      const Vec input = splat(inputs_[k]);
       RELIGHT_UNROLL for (int i = 0; i < kStreams; ++i) {
-        const auto* weights = from[i] + std::size_t(k) * kLanes;
-        if (AheadBytes) __builtin_prefetch(reinterpret_cast<const char*>(weights) + AheadBytes);
+        const auto* weights = streams[i] + std::size_t(k) * kLanes;
+        __builtin_prefetch(reinterpret_cast<const char*>(weights) + kStreamAheadBytes);
         sums[i] = multiply_add(input, Format::widen(weights), sums[i]);
       }
     }
-    RELIGHT_UNROLL for (int i = 0; i < kStreams; ++i) store(reinterpret_cast<float*>(totals + i), sums[i]);
+    RELIGHT_UNROLL for (int i = 0; i < kStreams; ++i) totals[i] = sums[i];
   }
 
   template <class Format>
@@ -168,11 +152,11 @@ class BandProduct {
 
   void decoded_tiles(int panel, int first, int end, Scratch& scratch) const {
     const int first_row = tile_start(first), rows = tile_start(end) - first_row;
-    float* weights = scratch.take<float>((kDecodedForTiles + rows) * kLanes);
-    float* totals = weights + kDecodedForTiles * kLanes;
+    float* weights = scratch.take<float>((kDecodedInputs + rows) * kLanes);
+    float* totals = weights + kDecodedInputs * kLanes;
     std::memset(totals, 0, sizeof(float) * rows * kLanes);
-    for (int begin = 0; begin < matrix_->inputs; begin += kDecodedForTiles) {
-      const int depth = lesser(kDecodedForTiles, matrix_->inputs - begin);
+    for (int begin = 0; begin < matrix_->inputs; begin += kDecodedInputs) {
+      const int depth = lesser(kDecodedInputs, matrix_->inputs - begin);
       decode(*matrix_, panel, begin, begin + depth, weights);
       for (int tile = first, row = first_row, next; tile < end; ++tile, row = next) {
         next = tile_start(tile + 1);
