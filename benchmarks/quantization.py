@@ -45,7 +45,7 @@ def main(model: str, *files: str) -> None:
     with LLM(model, dtype="float32") as llm:
         prompts = {name: llm.get_tokenizer().encode(text)[:TOKENS] for name, text in TEXTS.items()}
         reference = {name: logprobs(llm, ids) for name, ids in prompts.items()}
-    print(f"| Form | Error on {' | on '.join(TEXTS)} | File, MB | Weights, MB | Loading's extra, MB | Start, s | Tokens/s |")
+    print("Form", *TEXTS, "file, MB", "weights, MB", "loading's extra, MB", "start, s", "tokens/s", sep=" | ")
     for source, settings in [*((model, each) for each in SETTINGS), *((file, {}) for file in files)]:
         started = time.perf_counter()
         with LLM(source, **settings) as llm:
@@ -60,7 +60,7 @@ def main(model: str, *files: str) -> None:
             rate = DECODED / (time.perf_counter() - started)
         size = f"{Path(source).stat().st_size / MB:.0f}" if source in files else ""
         cells = [Path(source).name if size else settings, *(f"{each:.3f}" for each in errors), size]
-        print("", *cells, f"{weights / MB:.0f}", f"{extra / MB:.0f}", f"{start:.1f}", f"{rate:.1f}", "", sep=" | ", flush=True)
+        print(*cells, f"{weights / MB:.0f}", f"{extra / MB:.0f}", f"{start:.1f}", f"{rate:.1f}", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ def plan_capacity(
     if spare < block_bytes:
         raise StartupError(
             f"The model needs {format_bytes(available - spare + block_bytes)} with its buffers, "
-            f"but only {format_bytes(available)} is available. Free some memory, or choose a smaller model or a "
-            "--quantization. `relight plan` shows what would fit."
+            f"but only {format_bytes(available)} is available.\n"
+            "Free some memory, or choose a smaller model. `relight plan` shows which flags would make it fit."
         )
 
     context_blocks = -(-context // settings.block_size)

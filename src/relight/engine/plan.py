@@ -69,7 +69,7 @@ class Planner:
                 available=self._available,
             )
         except StartupError as refusal:
-            notes = [str(refusal)]
+            notes = str(refusal).splitlines()[:1]
         return MemoryPlan(sizes, working_bytes(settings, config), self._available, capacity, notes)
 
     def remedies(self, ranks: int) -> list[Remedy]:

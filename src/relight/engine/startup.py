@@ -34,7 +34,8 @@ Sources = Mapping[Weight, list[Source]]
 
 def build_engine(launch: Launch, keeper: Keeper, report: Report) -> tuple[Scheduler, Runner, Ready]:
     settings, config, precedent = launch.settings, launch.model, launch.precedent
-    backend = choose_backend(settings.kernels, settings.device, settings.threads or machine.usable_cores())
+    threads = settings.threads or machine.usable_cores()
+    backend = choose_backend(settings.kernels, settings.device, threads)
     model = build_model(config)
     weights = keeper.find(_WEIGHTS_KEY)
     if weights and precedent:
@@ -60,7 +61,7 @@ def build_engine(launch: Launch, keeper: Keeper, report: Report) -> tuple[Schedu
     shared = SharedKvStore(kv_segment, capacity.blocks, block_bytes, sizes.kv.dtype) if kv_segment else None
     store: BlockStore = shared or DeviceKvStore()
     if weights is None:
-        keeper.keep(_WEIGHTS_KEY, weights := _pack(layout, sources, report))
+        keeper.keep(_WEIGHTS_KEY, weights := _pack(layout, sources, report, threads))
     slots = settings.max_loras if settings.enable_lora else 0
     limits = Limits(capacity.step_tokens, capacity.logit_rows, capacity.blocks, slots, settings.max_lora_rank)
     model = build_model(msgspec.structs.replace(config, context=capacity.max_model_len))
@@ -100,16 +101,16 @@ def build_engine(launch: Launch, keeper: Keeper, report: Report) -> tuple[Schedu
     )
 
 
-def _pack(layout: WeightLayout, sources: Sources, report: Report) -> Segment:
+def _pack(layout: WeightLayout, sources: Sources, report: Report, threads: int) -> Segment:
     """Returns the segment sealed, so that a half-written one is never kept."""
     segment = Segment.create(_WEIGHTS_KEY)
-    _fill(segment, layout, sources, report)
+    _fill(segment, layout, sources, report, threads)
     segment.seal()
     report(Loading(layout.size, layout.size))
     return segment
 
 
-def _fill(segment: Segment, layout: WeightLayout, sources: Sources, report: Report) -> None:
+def _fill(segment: Segment, layout: WeightLayout, sources: Sources, report: Report, threads: int) -> None:
     """The writable mapping ends with this call."""
     memory = segment.map(layout.size, writable=True)
 
@@ -117,4 +118,4 @@ def _fill(segment: Segment, layout: WeightLayout, sources: Sources, report: Repo
         report(Loading(min(segment.size, end), layout.size))
         segment.grow_in_huge_pages(end, memory)
 
-    layout.fill(memory, sources, make_room)
+    layout.fill(memory, sources, make_room, threads)

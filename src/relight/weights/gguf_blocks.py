@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relight.backends.interface import Bytes, Floats
 from relight.config.encoding import Encoding
@@ -11,16 +12,19 @@ Split = tuple[Bytes, Floats, Floats | None]
 
 
 def _half(blocks: Bytes, at: int) -> Floats:
-    return blocks[:, at : at + 2].copy().view(np.float16).astype(np.float32)
+    return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
 
 
 def _fields(packed: Bytes, run: int, bits: int, lowest: int = 0) -> Bytes:
     """A run of bytes holds several runs of codes, the first in its lowest bits. They come out from bit `lowest` up."""
-    words = np.ascontiguousarray(packed).view(np.uint64).reshape(-1, run // 8)
-    mask, fields = np.uint64(0x0101010101010101 * ((1 << bits) - 1)), 8 // bits
-    codes = np.empty((len(words), fields, run // 8), np.uint64)
+    runs = np.dtype((np.void, run))  # NumPy moves whole runs far faster than it loops over short rows
+    words = packed.view(runs).copy().reshape(-1).view(np.uint64)
+    mask, fields = np.uint64(0x0101010101010101 * ((1 << bits) - 1) << lowest), 8 // bits
+    codes = np.empty((packed.size // run, fields), runs)
     for field in range(fields):
-        codes[:, field] = (words >> np.uint64(field * bits) & mask) << np.uint64(lowest)
+        down = field * bits - lowest
+        moved = words >> np.uint64(down) if down >= 0 else words << np.uint64(-down)
+        codes[:, field] = np.bitwise_and(moved, mask, out=moved).view(runs)
     return codes.view(np.uint8).reshape(len(packed), -1)
 
 
@@ -30,9 +34,16 @@ def _five_bits(packed: Bytes) -> Bytes:
 
 def _with_k_scales(blocks: Bytes, codes: Bytes) -> Split:
     """Eight scales and eight minimums of 6 bits lie in 12 bytes. The last four of each borrow the first's top bits."""
-    first, rest = blocks[:, 4:12].reshape(-1, 2, 4), blocks[:, 12:16]
-    numbers = np.concatenate([first & 63, np.stack([rest & 15, rest >> 4], axis=1) | first >> 6 << 4], axis=2)
-    return codes, numbers[:, 0] * _half(blocks, 0), numbers[:, 1] * -_half(blocks, 2)
+    low_scales, low_minimums, rest = blocks[:, 4:16].view(np.uint32).T
+
+    def eight(first: NDArray[np.uint32], last: NDArray[np.uint32]) -> Bytes:
+        return np.stack([first & 0x3F3F3F3F, last & 0x0F0F0F0F | first >> 2 & 0x30303030], axis=1).view(np.uint8)
+
+    return (
+        codes,
+        eight(low_scales, rest) * _half(blocks, 0),
+        eight(low_minimums, rest >> np.uint32(4)) * -_half(blocks, 2),
+    )
 
 
 def _q5_k(blocks: Bytes) -> Split:
