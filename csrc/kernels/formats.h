@@ -118,16 +118,6 @@ struct Float8 {
   static Stored narrow(float value) { return Stored(narrow(fill(value))[0]); }
 };
 
-struct Int8 {
-  using Stored = std::uint8_t;
-  static constexpr int slot(int lane) { return lane; }
-
-  static RELIGHT_INLINE Vec widen(const Stored* from) {
-    const auto* codes = reinterpret_cast<const std::int8_t*>(from);
-    return per_reg([&](int i) { return __builtin_convertvector(extend(codes + i * kRegLanes), Reg); });
-  }
-};
-
 // Calls use(format) with the format type that stands for a dtype of 16 or 32 bits.
 template <class Use>
 RELIGHT_INLINE auto with_format(Dtype dtype, const Use& use) {

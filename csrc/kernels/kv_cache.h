@@ -13,13 +13,23 @@ typename Format::Stored* kv_tile(const KvLayer& cache, int block, int head, int 
          std::size_t(tile) * (cache.head_dim + padded(cache.head_dim)) * kLanes;
 }
 
-// Keys in a cache of 8 bits. As e4m3, which does for values, they would cost three times the accuracy. So a key is
-// signed bytes times a scale of its own, and the lowest bits of its first eight bytes spell that scale, as a float with
-// five bits of exponent and three of fraction. It thus takes no room.
-struct ScaledKeys : Int8 {
+// Keys in a cache of 8 bits. As e4m3, which does for values, they would cost three times the accuracy, and even steps
+// would leave nothing for the other dimensions where one is far larger. So a byte is a dimension's signed square root,
+// in steps that each key chooses. The lowest bits of its first eight bytes spell that step, as a float with five bits
+// of exponent and three of fraction, so it takes no room.
+struct ScaledKeys {
+  using Stored = std::uint8_t;
   static constexpr int kScaleBits = 8;
   static constexpr std::uint32_t kSmallest = (127 - 20) << 3, kNotFinite = 255;
   static constexpr float kLargestCode = 125;  // so that rounding to either parity never gives Float8::kNan
+
+  // Leaves out the keys' scales.
+  static RELIGHT_INLINE Vec widen(const Stored* from) {
+    return per_reg([&](int i) {
+      const Reg root = __builtin_convertvector(extend(reinterpret_cast<const std::int8_t*>(from) + i * kRegLanes), Reg);
+      return root * bits_as<Reg>(bits_as<RegBits>(root) & 0x7FFFFFFFu);
+    });
+  }
 
   static void write(const float* key, int dim, bool finite, Stored* to) {
     Vec sizes = {};
@@ -27,11 +37,11 @@ struct ScaledKeys : Int8 {
       const Vec value = load_first(key + i, dim - i, 0);
       sizes = max(sizes, max(value, splat(0) - value));
     }
-    const int rounded_up = int((bits_as<std::uint32_t>(lane_max(sizes) / kLargestCode) + 0xFFFFF) >> 20);
+    const int rounded_up = int((bits_as<std::uint32_t>(sqrtf(lane_max(sizes)) / kLargestCode) + 0xFFFFF) >> 20);
     const int spelled = greater(0, lesser(rounded_up - int(kSmallest), kNotFinite - 1));
     const float step = bits_as<float>((spelled + kSmallest) << 20);
     for (int i = 0; i < dim; ++i) {
-      float code = key[i] / step;
+      float code = copysignf(sqrtf(fabsf(key[i])), key[i]) / step;
       code = code < kLargestCode ? code > -kLargestCode ? code : -kLargestCode : kLargestCode;
       const float bit = i < kScaleBits ? float(spelled >> i & 1) : 0;
       code = i < kScaleBits ? 2 * nearest((code - bit) / 2) + bit : nearest(code);
@@ -47,7 +57,8 @@ struct ScaledKeys : Int8 {
     }
     return per_reg([&](int i) {
       const RegBits codes = RegBits(extend(reinterpret_cast<const std::int8_t*>(&spelled) + i * kRegLanes)) & 0xFFu;
-      return codes == kNotFinite ? fill(__builtin_nanf("")) : bits_as<Reg>((codes + kSmallest) << 20);
+      const Reg step = bits_as<Reg>((codes + kSmallest) << 20);
+      return codes == kNotFinite ? fill(__builtin_nanf("")) : step * step;
     });
   }
 

@@ -4,6 +4,8 @@ import re
 import pytest
 
 from relight.cli import main
+from tests.conftest import REAL_MODEL
+from tests.support.checkpoints import files_of
 from tests.support.server import Server
 
 LLAMA_8B = {
@@ -14,6 +16,7 @@ LLAMA_8B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
+    "torch_dtype": "bfloat16",
     "max_position_embeddings": 131072,
 }
 
@@ -59,10 +62,12 @@ def test_ranks_that_do_not_divide_the_heads(plan):
     assert (status, "doesn't divide the model's 32 attention heads" in text) == (1, True)
 
 
-def test_it_agrees_with_start_up(plan, real_model):
-    flags = ("--kv-cache-memory-bytes", "50M", "--kv-cache-dtype", "fp8", "--quantization", "int4")
-    text = plan(*flags, model=real_model)[1]
+@pytest.mark.parametrize(("model", "more"), [(REAL_MODEL, ["-q", "int4"]), ("openai-community/gpt2", [])])
+def test_it_agrees_with_start_up(plan, model, more):
+    files_of(model)
+    flags = ("--kv-cache-memory-bytes", "50M", "--kv-cache-dtype", "fp8", *more)
+    text = plan(*flags, model=model)[1]
     weights, tokens, context = re.search(r"Weights +(.*)\n[^~]* holds (\S+) tokens\n +Context +(\S+)", text).groups()
-    with Server(real_model, *flags) as server:
+    with Server(model, *flags) as server:
         assert f"{weights} of weights" in server.log
         assert f"Context: {context} tokens. KV cache: up to {tokens} tokens" in server.log

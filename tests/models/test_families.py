@@ -2,14 +2,18 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
+from relight import StartupError
 from relight.config.model import families
 from relight.config.model.reading import read_model_config
+from relight.config.settings import EngineSettings
+from relight.front.model_files import locate_model
 from relight.messages import Admit, Decoding
 from tests.support.checkpoints import (
     FAMILIES,
@@ -100,6 +104,8 @@ def test_longrope_takes_its_factors_from_the_served_context(tmp_path):
 def test_yarn_given_as_an_override_lengthens_the_context(tiny_model):
     yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
     assert read_model_config(tiny_model, {"rope_scaling": yarn}).max_position_embeddings == 8192
+    damped = read_model_config(tiny_model, {"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}})
+    assert damped.rope_parameters.attention_factor == pytest.approx(1)
 
 
 def test_the_language_model_of_a_gemma_that_also_takes_images(tmp_path):
@@ -131,3 +137,26 @@ def test_a_tied_matrix_saved_under_the_name_of_the_head(tmp_path):
     expected = run_all(*build(write_tiny_model(tmp_path, tie_word_embeddings=True)), [request])
     rewrite_tensors(tmp_path, lambda all: {name.replace("model.embed_tokens", "lm_head"): all[name] for name in all})
     assert run_all(*build(tmp_path), [request]) == expected
+
+
+def test_a_tied_head_that_differs_from_the_embeddings_is_not_dropped(tiny_model, tmp_path):
+    copy_model(tiny_model, tmp_path, tie_word_embeddings=True)
+    with pytest.raises(StartupError, match="differs from them"):
+        build(tmp_path)
+    assert_matches(tiny_model, exact(tmp_path, hf_overrides={"tie_word_embeddings": False}))
+    rewrite_tensors(tmp_path, lambda all: all | {"lm_head.weight": all["model.embed_tokens.weight"].float()})
+    assert_matches(tmp_path, exact(tmp_path))
+
+
+def test_a_tensor_in_two_files_is_refused(tiny_model, tmp_path):
+    shutil.copy(
+        (copy_model(tiny_model, tmp_path) / "model.safetensors").rename(tmp_path / "a.safetensors"),
+        tmp_path / "b.safetensors",
+    )
+    with pytest.raises(StartupError, match=r"in both .*a\.safetensors and .*b\.safetensors"):
+        build(tmp_path)
+
+
+def test_an_override_that_changes_nothing_gets_a_warning(tiny_model, caplog):
+    locate_model(EngineSettings(model=str(tiny_model), hf_overrides={"rope_theta": 500, "rope_scalling": {}}))
+    assert caplog.messages == ["'rope_scalling' in --hf-overrides changes nothing for this model."]

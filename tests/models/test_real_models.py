@@ -11,7 +11,7 @@ import pytest
 
 from relight import LLM, SamplingParams
 from tests.conftest import REAL_MODEL
-from tests.support.checkpoints import files_of, load_reference, reference_logprobs
+from tests.support.checkpoints import copy_model, files_of, load_reference, reference_logprobs, rewrite_tensors
 from tests.support.server import Server
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -59,6 +59,21 @@ def test_what_fewer_bits_cost(model):
         ((tokens, got),) = scored(model, text, 400, **settings)
         print(settings, error := errors(reference, tokens, got).mean())
         assert 0.002 < error < most
+
+
+def test_a_cache_of_8_bits_withstands_keys_with_one_large_dimension(real_model, tmp_path):
+    """As in Qwen's keys. The queries shrink by as much, so the model itself is unchanged."""
+
+    def lopsided(tensors):
+        for name, tensor in tensors.items():
+            if factor := {"k_proj": 32, "q_proj": 1 / 32}.get(name.split(".")[-2]):
+                tensor[29::32] *= factor  # one rotary pair of each head
+        return tensors
+
+    rewrite_tensors(copy_model(files_of(real_model).path, tmp_path), lopsided)
+    ((tokens, got),) = scored(tmp_path, TEXTS[2:], 400, kv_cache_dtype="fp8")
+    print("lopsided keys", error := errors(real_model, tokens, got).mean())
+    assert error < 0.08  # what e4m3 costs with or without them
 
 
 @large

@@ -101,6 +101,8 @@ def test_the_prefix_cache_goes_by_an_adapters_contents(tiny_model, llm, tmp_path
         ({}, {"r": 33}, "rank is 33, which needs --max-lora-rank 33"),
         ({"intermediate_size": 80}, {}, r"down_proj of the shape \(54, 80\), and this model's is \(54, 75\)"),
         ({"num_hidden_layers": 3}, {}, "model.layers.2.mlp.down_proj, which this model doesn't have"),
+        ({}, {"init_lora_weights": "pissa"}, "'pissa', which changes the base weights"),
+        ({}, {"lora_alpha": 1e300}, "lora_alpha"),
         ({}, {"use_dora": True}, "use_dora"),
         ({}, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({}, {"target_modules": ["embed_tokens"]}, "lora_embedding_A"),

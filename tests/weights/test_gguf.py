@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from relight import LLM, SamplingParams, StartupError
+from relight.config.model.gguf import read_gguf
 from relight.config.model.reading import read_model_config
 from relight.front import hub
 from relight.messages import Admit, Decoding
@@ -123,12 +124,12 @@ def test_a_model_in_several_files(tmp_path):
         build(first)
 
 
-@pytest.mark.parametrize("name", ["owner/model:q8_0", "owner/model/model-Q8_0.gguf"])
+@pytest.mark.parametrize("name", ["owner/model:q8_0", "owner/model:ud-Q8_0", "owner/model/model-UD-Q8_0.gguf"])
 def test_a_file_in_a_repository(name, model, tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "_snapshot", lambda *_: tmp_path)
-    for kind in ("IQ8_0", "Q8_0", "Q8_0_L"):
+    for kind in ("IQ8_0", "UD-Q8_0", "Q8_0_L"):
         shutil.copy(model, tmp_path / f"model-{kind}.gguf")
-    assert hub.fetch_gguf(name, None) == tmp_path / "model-Q8_0.gguf"
+    assert hub.fetch_gguf(name, None) == tmp_path / "model-UD-Q8_0.gguf"
 
 
 def test_a_file_that_is_cut_anywhere_is_named(model, tmp_path):
@@ -156,6 +157,23 @@ def test_a_type_that_is_not_built_is_named(tmp_path):
     path = convert(tmp_path, lambda name: "TQ2_0" if "ffn_down" in name else "F16")
     with pytest.raises(StartupError, match=r"ffn_down.weight in .* is TQ2_0. relight reads F32, F16"):
         LLM(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [("rope.scaling.yarn_ext_factor", 0.5, "yarn_ext_factor"), ("attention.causal", False, "is_causal")],
+)
+def test_metadata_that_changes_the_maths_is_refused(key, value, words, tmp_path, monkeypatch):
+    file = read_gguf(path := convert(tmp_path, family="qwen3"))
+    file.metadata[f"qwen3.{key}"] = value
+    monkeypatch.setattr("relight.config.model.reading.read_gguf", lambda _: file)
+    with pytest.raises(StartupError, match=words):
+        read_model_config(path)
+
+
+def test_a_quantized_file_is_not_quantized_again(model):
+    with pytest.raises(StartupError, match="--quantization is int4"):
+        LLM(model, quantization="int4")
 
 
 def test_an_unknown_pre_tokenizer_asks_for_the_flag(tmp_path):

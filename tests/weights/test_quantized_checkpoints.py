@@ -15,7 +15,7 @@ from relight.models import build_model
 from relight.weights import packing
 from relight.weights.choose import choose_encodings, read_sources
 from tests.support import quantizers
-from tests.support.checkpoints import ROUND, copy_model, rewrite_tensors, tiny_network, write_tiny_model
+from tests.support.checkpoints import ROUND, copy_model, edit_config, rewrite_tensors, tiny_network, write_tiny_model
 from tests.support.engine import assert_matches, build, exact, run_all
 
 EXPERTS = {"family": "qwen3_moe", "moe_intermediate_size": 128}
@@ -103,6 +103,8 @@ def test_settings_in_a_file_of_their_own_and_a_flag_that_names_the_format(tmp_pa
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 128}))
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
     assert read_model_config(tmp_path) == expected
+    edit_config(tmp_path, compression_config=config["quantization_config"])
+    (tmp_path / "quantize_config.json").unlink()
     with LLM(tmp_path, quantization="gptq_marlin") as llm:
         assert len(llm.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))[0].outputs[0].token_ids) == 3
     with pytest.raises(StartupError, match=r"--quantization is int8, but .* is gptq"):

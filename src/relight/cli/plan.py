@@ -52,7 +52,7 @@ def run(values: Mapping[str, Any]) -> int:
     if not plan.fits_whole:
         print("", *plan.notes, sep="\n")
         remedies = planner.remedies(ranks)
-        print("These would fit more:" if remedies else "No flag makes more of it fit.")
+        print("These would fit more:" if remedies else "No other flag makes more of it fit.")
         for remedy in remedies:
             print(f"  {_flags(remedy)}: a context of {remedy.context:,} tokens")
     if ranks > 1 or any("tensor_parallel_size" in each.changes for each in remedies):

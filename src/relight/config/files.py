@@ -27,7 +27,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}. Repair it, or download it again.") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} should hold a JSON object, not a {type(content).__name__}.")

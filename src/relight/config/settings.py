@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Integral
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -181,12 +181,20 @@ def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settin
         try:
             checked[name] = msgspec.convert(value, annotation, strict=False)
         except msgspec.ValidationError as error:
-            raise StartupError(f"{flag(name)} can't be {value!r}: {error}.") from None
+            reason = f"use one of {', '.join(choices)}" if (choices := _choices(annotation)) else error
+            raise StartupError(f"{flag(name)} can't be {value!r}: {reason}.") from None
     return kind(**checked)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _choices(annotation: Any) -> tuple[str, ...]:
+    """Empty unless the setting is one of a few words, or None."""
+    base = get_args(annotation)[0]
+    kinds = [base] if get_origin(base) is Literal else [each for each in get_args(base) if each is not type(None)]
+    return get_args(kinds[0]) if len(kinds) == 1 and get_origin(kinds[0]) is Literal else ()
 
 
 def _parse_size(name: str, text: str) -> int:

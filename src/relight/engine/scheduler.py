@@ -109,8 +109,8 @@ class Scheduler:
         for sequence in sorted(self._waiting.values(), key=_priority):
             if not (seats and budget.tokens and budget.logit_rows):
                 return
-            # Once one waits for a slot, no later adapter passes it, or a busy one could keep its slot for ever.
-            if sequence.decoding.adapter and (slots_full := slots_full or not self._claim_slot(sequence)):
+            if sequence.decoding.adapter and (slots_full or not self._claim_slot(sequence)):
+                slots_full = True  # no later adapter may pass it, or a busy one could keep its slot for ever
                 continue
             seats -= 1
             prefixes = sequence.prefixes(size) if self.config.prefix_caching else []

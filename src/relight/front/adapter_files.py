@@ -9,7 +9,7 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import msgspec
 import safetensors
@@ -39,12 +39,14 @@ _NOT_BUILT = (
     "use_dora",
     "use_qalora",
 )
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")
+_Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 
 
 class _Config(msgspec.Struct):
     peft_type: str = "LORA"
-    lora_alpha: float = 8
-    alpha_pattern: dict[str, float] = {}
+    lora_alpha: _Alpha = 8
+    alpha_pattern: dict[str, _Alpha] = {}
     use_rslora: bool = False
     bias: str = "none"
 
@@ -114,6 +116,11 @@ def _read_config(path: Path) -> _Config:
         for key, plain in (("peft_type", "lora"), ("bias", "none"))
         if getattr(config, key).lower() != plain
     ]
+    if (start := str(raw.get("init_lora_weights", True))).lower() not in _PLAIN_STARTS:
+        raise StartupError(
+            f"{path} sets init_lora_weights to {start!r}, which changes the base weights too. PEFT converts such an "
+            "adapter with save_pretrained(path_initial_model_for_weight_conversion=...)."
+        )
     if asked:
         raise StartupError(f"{path} sets {', '.join(asked)}, which relight does not support.")
     return config
@@ -140,6 +147,8 @@ def _pairs(tensors: list[tuple[str, dict[str, Any]]], family: Family) -> dict[st
     """By module, in a fixed order, because the digest depends on it."""
     pairs: dict[str, dict[str, dict[str, Any]]] = {}
     for name, tensor in sorted(tensors, key=lambda each: each[0]):
+        if ".base_layer." in name:
+            raise StartupError(f"It holds {name}, a copy of the model's. Save it with save_embedding_layers=False.")
         if not (found := _TENSOR.fullmatch(name)):
             raise StartupError(f"It holds {name}. relight supports only lora_A and lora_B on linear layers.")
         if family.tensor_name(found["module"]):

@@ -12,7 +12,7 @@ from relight.errors import StartupError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
 _HUB_GGUF = re.compile(
-    r"(?P<name>\w[\w.-]{0,95}/\w[\w.-]{0,95})(/(?P<file>\w[\w.-]*(/\w[\w.-]*)?\.gguf)|:(?P<kind>\w+))"
+    r"(?P<name>\w[\w.-]{0,95}/\w[\w.-]{0,95})(/(?P<file>\w[\w.-]*(/\w[\w.-]*)?\.gguf)|:(?P<kind>\w[\w-]*))"
 )
 _SMALL_FILES = [
     "config.json",
@@ -57,7 +57,7 @@ def fetch_gguf(name: str, revision: str | None) -> Path | None:
     """Takes OWNER/REPOSITORY/FILE.gguf or OWNER/REPOSITORY:Q4_K_M. None for other names, and for local paths."""
     if not (found := _HUB_GGUF.fullmatch(name)) or os.path.exists(name.partition("/")[0]):  # noqa: PTH110
         return None
-    kind = "".join(f"[{char.lower()}{char.upper()}]" for char in found["kind"] or "")
+    kind = "".join(f"[{char.lower()}{char.upper()}]" if char.isalpha() else char for char in found["kind"] or "")
     patterns = split_names(found["file"]) if found["file"] else [f"*[-._]{kind}.gguf", f"*[-._]{kind}-*-of-*.gguf"]
 
     def first_in(folder: Path) -> Path | None:

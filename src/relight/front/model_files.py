@@ -1,8 +1,11 @@
 """Finds a model's files, and reads what the front must know of them."""
 
+import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from relight.config.model.generation import GenerationDefaults, read_generation_defaults
 from relight.config.model.gguf import is_gguf, read_gguf
@@ -13,6 +16,7 @@ from relight.config.settings import EngineSettings
 from relight.errors import StartupError
 from relight.front import hub
 
+log = logging.getLogger("relight")
 _ON_LOAD = ("int8", "int4", "fp8")
 
 
@@ -35,6 +39,7 @@ def locate_model(settings: EngineSettings) -> ModelFiles:
 
     path = _locate(settings, check if wants_weights else None)
     config = check(path)
+    _warn_of_idle_overrides(path, config, settings.hf_overrides)
     if wants_weights and not is_gguf(path) and not any(path.glob("*.safetensors")):
         advice = "Pickled weights can run code, so relight doesn't read them; Transformers converts them with "
         raise StartupError(f"{name} has no safetensors weights. {advice}model.save_pretrained().")
@@ -65,12 +70,28 @@ def _read_config(path: Path, settings: EngineSettings) -> ModelConfig:
         raise StartupError(
             f"{name} has no config.json, so it is not a model in the Hugging Face format. For GGUF, name the file."
         )
+    if settings.load_format == ("safetensors" if is_gguf(path) else "gguf"):
+        raise StartupError(f"--load-format is {settings.load_format}, but {name} is not that. Leave the flag out.")
     config = read_model_config(path, settings.hf_overrides)
     stored = config.quantization.method if config.quantization else "gguf" if is_gguf(path) else None
-    if asked and asked.removesuffix("_marlin") != stored and (config.quantization or asked not in _ON_LOAD):
+    if asked and asked.removesuffix("_marlin") != stored and (asked not in _ON_LOAD or _is_quantized(path, config)):
         remedy = "Leave the flag out." if stored else f"Only {', '.join(_ON_LOAD)} can be applied while loading."
         raise StartupError(f"--quantization is {asked}, but {name} is {stored or 'not quantized'}. {remedy}")
     return config
+
+
+def _is_quantized(path: Path, config: ModelConfig) -> bool:
+    if is_gguf(path):
+        return any(tensor.kind.startswith("Q") for tensor in read_gguf(path).tensors.values())
+    return config.quantization is not None
+
+
+def _warn_of_idle_overrides(path: Path, config: ModelConfig, overrides: dict[str, Any]) -> None:
+    """A misspelt key would otherwise pass unseen."""
+    for key in overrides:
+        with contextlib.suppress(StartupError):
+            if read_model_config(path, {other: overrides[other] for other in overrides if other != key}) == config:
+                log.warning("%r in --hf-overrides changes nothing for this model.", key)
 
 
 def _check_tokenizer(name: str, path: Path) -> None:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from relight.backends.ops import Part, Weight
@@ -12,10 +13,11 @@ from relight.config.model.families import FAMILIES
 from relight.config.model.shape import ModelConfig
 from relight.errors import StartupError
 from relight.weights.quantized import QuantizedModule
-from relight.weights.source import Source, float_source
+from relight.weights.source import Source, as_float32, float_source
 from relight.weights.tensor_files import FLOATS, StoredTensor, read_header
 
 _HEAD = "lm_head.weight"
+_SAMPLED_ROWS = 16
 # What calibrated the activations and the KV cache. Activations stay float32 here, and cached keys scale themselves.
 _CALIBRATION = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|zero_point)$")
 
@@ -23,21 +25,21 @@ _CALIBRATION = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|sca
 class HubCheckpoint:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._folder, self._config = folder, config
-        stored = (tensor for path in weight_files(folder) for tensor in read_header(path))
-        rename = FAMILIES[config.family].tensor_name
-        self._tensors = {name: tensor for tensor in stored if (name := rename(tensor.name))}
+        self._tensors: dict[str, StoredTensor] = {}
+        for tensor in (tensor for path in weight_files(folder) for tensor in read_header(path)):
+            name = FAMILIES[config.family].tensor_name(tensor.name)
+            if name and (other := self._tensors.setdefault(name, tensor)) is not tensor:
+                raise StartupError(f"{name} is in both {other.path} and {tensor.path}. Remove the file that is stray.")
         self._used: set[str] = set()
 
     def source(self, weight: Weight, part: Part) -> Source:
-        if weight.role == "embedding" and self._config.tie_word_embeddings and self._find(_HEAD):
-            self._tensors.setdefault(
-                part.name, self._tensors[_HEAD]
-            )  # a tied matrix is saved under either name, or both
-        plain, quantization = self._find(part.name), self._config.quantization
+        if weight.role == "embedding" and self._config.tie_word_embeddings and _HEAD not in self._used:
+            self._tie(part.name)
+        plain, quantization = self._take(part.name), self._config.quantization
         if quantization and weight.inputs and not (plain and plain.kind in FLOATS):
-            packed = plain or self._find(f"{part.module}.qweight") or self._find(f"{part.module}.weight_packed")
+            packed = plain or self._take(f"{part.module}.qweight") or self._take(f"{part.module}.weight_packed")
             if packed and (scheme := quantization.scheme(packed.name.rpartition(".")[0])):
-                module = QuantizedModule(part, weight.inputs, scheme, self._find, self._need)
+                module = QuantizedModule(part, weight.inputs, scheme, self._take, self._need)
                 return module.source(quantization.method)
         return self._floats(weight, part, self._need(part.name))
 
@@ -46,6 +48,19 @@ class HubCheckpoint:
             if name not in self._used and not (self._config.quantization and self._is_spare(name, tensor)):
                 raise StartupError(
                     f"{tensor.path} holds {tensor.name}, which the model in config.json has no place for."
+                )
+
+    def _tie(self, embedding: str) -> None:
+        """A tied matrix is saved under either name, or both. A few rows show whether two copies are the same."""
+        if not (head := self._take(_HEAD)):
+            return
+        copies = (head, self._tensors.setdefault(embedding, head))
+        if all(each.kind in FLOATS and len(each.shape) == 2 for each in copies):
+            samples = [as_float32(each.array()[:: len(each.array()) // _SAMPLED_ROWS or 1]) for each in copies]
+            if samples[0].shape != samples[1].shape or not np.allclose(samples[0], samples[1], rtol=0.01, atol=1e-6):
+                raise StartupError(
+                    f"config.json ties {_HEAD} to the embeddings, but the one in {head.path} differs from them. To use "
+                    """it, pass --hf-overrides '{"tie_word_embeddings": false}'."""
                 )
 
     def _is_spare(self, name: str, tensor: StoredTensor) -> bool:
@@ -64,11 +79,12 @@ class HubCheckpoint:
 
         return float_source(weight, FLOATS[tensor.kind], rows, part.plus_one)
 
-    def _find(self, name: str) -> StoredTensor | None:
+    def _take(self, name: str) -> StoredTensor | None:
+        """Marks it as used."""
         self._used.add(name)
         return self._tensors.get(name)
 
     def _need(self, name: str) -> StoredTensor:
-        if tensor := self._find(name):
+        if tensor := self._take(name):
             return tensor
         raise StartupError(f"{self._folder} has no tensor {name}. Is a file missing, or config.json another model's?")

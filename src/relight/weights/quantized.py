@@ -33,13 +33,13 @@ class QuantizedModule:
         part: Part,
         inputs: int,
         scheme: Scheme,
-        find: Callable[[str], StoredTensor | None],
+        take: Callable[[str], StoredTensor | None],
         need: Callable[[str], StoredTensor],
     ) -> None:
         self._part, self._scheme, self._bits = part, scheme, scheme.bits
         self._outputs, self._inputs = part.of or part.outputs, inputs
         self._groups = -(-inputs // (scheme.group or inputs))
-        self._find: Callable[[str], StoredTensor | None] = lambda suffix: find(f"{part.module}.{suffix}")
+        self._take: Callable[[str], StoredTensor | None] = lambda suffix: take(f"{part.module}.{suffix}")
         self._need: Callable[[str], StoredTensor] = lambda suffix: need(f"{part.module}.{suffix}")
 
     def source(self, method: Method) -> Source:
@@ -50,17 +50,16 @@ class QuantizedModule:
     def _by_output(self) -> Source:
         """FP8 and compressed-tensors keep a row for each output. FP8's inverse scale is multiplied like any other."""
         outputs, inputs, bits, scheme = self._outputs, self._inputs, self._bits, self._scheme
-        shapes = [
-            (-(-outputs // scheme.block_rows), self._groups),
-            *([(outputs,), (1, 1), (1,), ()] * (self._groups == 1)),
-        ]
-        scales = (self._find("weight_scale_inv") or self._need("weight_scale")).expect(tuple(FLOATS), *shapes)
-        self._find("weight_shape")
-        packed = self._find("weight_packed")
+        shapes: list[tuple[int, ...]] = [(-(-outputs // scheme.block_rows), self._groups)]
+        if self._groups == 1:
+            shapes += [(outputs,), (1, 1), (1,), ()]
+        scales = (self._take("weight_scale_inv") or self._need("weight_scale")).expect(tuple(FLOATS), *shapes)
+        self._take("weight_shape")
+        packed = self._take("weight_packed")
         kind = "I32" if packed else "F8_E4M3" if scheme.floating else "I8"
         codes = (packed or self._need("weight")).expect((kind,), (outputs, _words(inputs, bits) if packed else inputs))
         midpoint = 1 << bits - 1  # signed codes and zero points are packed with this added
-        points = self._find("weight_zero_point") if scheme.symmetric else self._need("weight_zero_point")
+        points = self._take("weight_zero_point") if scheme.symmetric else self._need("weight_zero_point")
 
         def read_codes(rows: slice) -> Bytes:
             stored = codes.array()[rows]
@@ -97,12 +96,12 @@ class QuantizedModule:
             if is_awq:
                 return _awq_rows(zeros.array(), rows)
             stored = _unpack(zeros.array(), bits, outputs).T[rows]
-            return stored + np.uint8(self._scheme.zero_offset) & np.uint8((1 << bits) - 1)
+            return (stored + np.uint8(self._scheme.zero_offset)) & np.uint8((1 << bits) - 1)
 
         return self._source(read_codes, scales, lambda rows: as_float32(scales.array()[:, rows].T), read_zeros, "g_idx")
 
     def _source(self, codes: Reader, scales: StoredTensor, read_scales: Reader, zeros: Reader, groups: str) -> Source:
-        group_of = self._find(groups)
+        group_of = self._take(groups)
         reordered = self._order(group_of) is not None
         encoding = encoding_of(self._scheme, self._inputs, FLOATS[scales.kind], reordered=reordered)
 

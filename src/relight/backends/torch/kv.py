@@ -14,9 +14,10 @@ def narrow(keys: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != torch.int8:
         largest = torch.finfo(dtype).max if dtype == torch.float16 else torch.inf
         return both.clamp(-largest, largest).to(dtype)
-    rounded_up = ((keys.abs().amax(-1, keepdim=True) / _LARGEST_CODE).view(torch.int32) + 0xFFFFF) >> 20
+    roots = keys.abs().sqrt().copysign(keys)
+    rounded_up = ((roots.abs().amax(-1, keepdim=True) / _LARGEST_CODE).view(torch.int32) + 0xFFFFF) >> 20
     spelled = (rounded_up - _SMALLEST_SCALE).clamp(0, _NOT_FINITE - 1)
-    ratios, bits = (keys / _scale(spelled)).clamp(-_LARGEST_CODE, _LARGEST_CODE), spelled >> _places(keys) & 1
+    ratios, bits = (roots / _step(spelled)).clamp(-_LARGEST_CODE, _LARGEST_CODE), spelled >> _places(keys) & 1
     codes = torch.cat(
         [2 * ((ratios[..., :_SCALE_BITS] - bits) / 2).round() + bits, ratios[..., _SCALE_BITS:].round()], -1
     )
@@ -30,11 +31,11 @@ def widen(cached: Tensor) -> tuple[Tensor, Tensor]:
     if cached.dtype != torch.int8:
         return keys.float(), values.float()
     spelled = ((keys[..., :_SCALE_BITS].int() & 1) << _places(keys)).sum(-1, keepdim=True, dtype=torch.int32)
-    scales = torch.where(spelled == _NOT_FINITE, torch.nan, _scale(spelled))
-    return keys * scales, values.view(torch.float8_e4m3fn).float()
+    steps = torch.where(spelled == _NOT_FINITE, torch.nan, _step(spelled))
+    return keys.float() * keys.abs() * steps.square(), values.view(torch.float8_e4m3fn).float()
 
 
-def _scale(spelled: Tensor) -> Tensor:
+def _step(spelled: Tensor) -> Tensor:
     return ((spelled + _SMALLEST_SCALE) << 20).view(torch.float32)
 
 

@@ -27,8 +27,14 @@ _KEYS = {
     "expert_count": ["num_local_experts"],
     "expert_used_count": ["num_experts_per_tok"],
     "expert_feed_forward_length": ["moe_intermediate_size"],
+    "attention.clamp_kqv": ["clip_qkv"],
     "attn_logit_softcapping": ["attn_logit_softcapping"],
     "final_logit_softcapping": ["final_logit_softcapping"],
+}
+_SCALING_KEYS = {
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
 }
 _GEMMA_27B_LAYERS = 62  # it alone scales its queries by the hidden size, and files don't record that
 # Files name only one EOS token, and chat models end their turns with these.
@@ -52,6 +58,7 @@ def config_from_gguf(file: Gguf) -> Raw:
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
         "norm_topk_prob": True,
+        "is_causal": own.get("attention.causal"),
     }
     by_hidden = raw["hidden_size"] // raw["num_attention_heads"]
     head_dim = raw.setdefault("head_dim", by_hidden)
@@ -73,11 +80,9 @@ def _scaling(file: Gguf, own: Raw) -> Raw | None:
     factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear")
     if not factor or (kind := own.get("rope.scaling.type", "linear")) == "none":
         return None
-    if unknown := [key for key in own if key in ("rope.scaling.yarn_log_multiplier", "rope.scaling.attn_factor")]:
-        raise ValueError(f"relight does not support {unknown[0]} with {kind} scaling")
-    betas = {name: own.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
-    original = own.get("rope.scaling.original_context_length")
-    return {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original, **betas}
+    # A key that has no counterpart goes on as it is, to be refused by its name.
+    given = {key.removeprefix("rope.scaling."): value for key, value in own.items() if key.startswith("rope.scaling.")}
+    return {_SCALING_KEYS.get(key, key): value for key, value in given.items()} | {"rope_type": kind, "factor": factor}
 
 
 def defaults_from_gguf(file: Gguf) -> GenerationDefaults:

@@ -18,7 +18,7 @@ _COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "p
 class Scheme(Struct, frozen=True):
     bits: Annotated[int, Meta(ge=2, le=8)]
     floating: bool = False
-    group: Annotated[int, Meta(ge=0)] = 0  # the inputs that share a scale, or 0 for all
+    group: Annotated[int, Meta(ge=0, le=2**24)] = 0  # the inputs that share a scale, or 0 for all
     block_rows: Annotated[int, Meta(ge=1)] = 1  # and the outputs, unless there is one scale in all
     symmetric: bool = True
     zero_offset: int = 0  # added to the stored zero points

@@ -1,5 +1,6 @@
 """Turns a config.json or a GGUF header into a ModelConfig. What changes the maths and isn't built is refused."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,14 @@ from relight.config.model.shape import MAX_LAYERS, ModelConfig
 from relight.errors import StartupError
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_OTHER_SIZES = (
+    "head_dim",
+    "max_position_embeddings",
+    "decoder_sparse_step",
+    "sliding_window_pattern",
+    "n_layer",
+    "n_embd",
+)
 _COMMON: Raw = dict.fromkeys((*_SIZES, "num_key_value_heads", "head_dim")) | {
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
@@ -43,7 +52,7 @@ def read_model_config(model: Path, overrides: Mapping[str, Any] | None = None) -
     path = model if is_gguf(model) else model / "config.json"
     origin = f"{path}, with --hf-overrides," if overrides else str(path)
     try:
-        raw = config_from_gguf(read_gguf(path)) if is_gguf(model) else read_json(path) | _separate_quantization(model)
+        raw = config_from_gguf(read_gguf(path)) if is_gguf(model) else _read_folder(model)
         return _convert(_flat(raw), _flat(dict(overrides or {})))
     except KeyError as error:
         raise StartupError(f"{origin} is not a usable model config: it has no {error.args[0]}.") from None
@@ -51,13 +60,15 @@ def read_model_config(model: Path, overrides: Mapping[str, Any] | None = None) -
         raise StartupError(f"{origin} is not a usable model config: {error}.") from None
 
 
-def _separate_quantization(folder: Path) -> Raw:
-    """Older AWQ and GPTQ checkpoints keep their settings in a file of their own."""
-    if not read_json(folder / "config.json").get("quantization_config"):
-        for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-            if given := read_json(folder / name, optional=True):
-                return {"quantization_config": {"quant_method": method} | given}
-    return {}
+def _read_folder(folder: Path) -> Raw:
+    """Older quantized checkpoints keep their settings under another key, or in a file of their own."""
+    raw = read_json(folder / "config.json")
+    if given := raw.get("quantization_config") or raw.get("compression_config"):
+        return raw | {"quantization_config": given}
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if given := read_json(folder / name, optional=True):
+            return raw | {"quantization_config": {"quant_method": method} | given}
+    return raw
 
 
 def _flat(raw: Raw) -> Raw:
@@ -78,10 +89,8 @@ def _convert(stored: Raw, overrides: Raw) -> ModelConfig:
 
     defaults = _COMMON | dict(family.defaults)
     raw: Raw = {key: value for key, default in defaults.items() if (value := given.get(key, default)) is not None}
-    for key in raw.keys() & {*_SIZES, "head_dim", "max_position_embeddings", "n_layer"}:
-        most = MAX_LAYERS if "layer" in key else 2**31 - 1
-        if not isinstance(raw[key], int) or not 0 < raw[key] <= most:
-            raise ValueError(f"{key} must be a whole number from 1 to {most}, not {raw[key]!r}")
+    for key in raw.keys() & {*_SIZES, *_OTHER_SIZES}:
+        raw[key] = _size(key, raw[key])  # other fields are derived from these before the struct can check them
     raw = {key: value for key, value in _COMMON.items() if value is not None} | raw
     raw |= family.translate(raw) | {"family": name}
     if raw["hidden_act"] not in _ACTIVATIONS:
@@ -90,11 +99,19 @@ def _convert(stored: Raw, overrides: Raw) -> ModelConfig:
     raw.setdefault("num_key_value_heads", raw["num_attention_heads"])
     raw.setdefault("head_dim", raw["hidden_size"] // raw["num_attention_heads"])
     raw |= _rotary(raw, rope.merge_spellings(defaults | stored, overrides))
-    if (dtype := given.get("dtype") or given.get("torch_dtype")) in ("float16", "float32"):
+    if (dtype := given.get("dtype") or given.get("torch_dtype")) in ("float16", "bfloat16"):
         raw["dtype"] = dtype
     config = msgspec.convert(raw, ModelConfig, strict=False)
     quantization = read_quantization(given.get("quantization_config"))
     return msgspec.structs.replace(config, quantization=quantization, max_position_embeddings=_reach(config))
+
+
+def _size(key: str, value: object) -> int:
+    most = MAX_LAYERS if "layer" in key else 2**31 - 1
+    with contextlib.suppress(msgspec.ValidationError):
+        if 0 < (size := msgspec.convert(value, int, strict=False)) <= most:
+            return size
+    raise ValueError(f"{key} must be a whole number from 1 to {most}, not {value!r}")
 
 
 def _family_name(raw: Raw) -> str:

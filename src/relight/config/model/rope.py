@@ -48,7 +48,7 @@ class LongRope(_Rope, frozen=True, tag="longrope"):
 Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | LongRope
 _KINDS = {str(kind.__struct_config__.tag): kind for kind in (PlainRope, LinearRope, Llama3Rope, YarnRope, LongRope)}
 _KNOWN = {name for kind in _KINDS.values() for name in kind.__struct_fields__}
-_KNOWN |= {"rope_type", "type", "partial_rotary_factor", "mscale", "mscale_all_dim", "finetuned"}
+_KNOWN |= {"rope_type", "type", "partial_rotary_factor", "mscale", "mscale_all_dim", "attn_factor", "finetuned"}
 
 
 def merge_spellings(*sources: Raw) -> dict[str, Raw]:
@@ -99,7 +99,7 @@ def complete(rope: Raw, config: Raw) -> Raw:
         magnitude = (1 + 0.1 * rope["mscale"] * stretch) / (1 + 0.1 * rope["mscale_all_dim"] * stretch)
     else:
         magnitude = 1 + 0.1 * stretch
-    return {"attention_factor": magnitude} | rope
+    return {"attention_factor": magnitude * rope.get("attn_factor", 1)} | rope
 
 
 def _given(values: Raw) -> Raw:

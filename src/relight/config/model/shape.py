@@ -47,7 +47,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     norm_topk_prob: bool = False
     mlp_only_layers: tuple[int, ...] = ()
 
-    dtype: Float = "bfloat16"  # of the stored weights, for when there are none to look at
+    dtype: Float = "float32"  # of the stored weights, for when there are none to look at
     quantization: Quantization | None = None
     context: int = 0  # the one that is served, once that is known
 
