@@ -59,7 +59,7 @@ class BandProduct {
     const int pass = task / columns_, first = pass * tiles_ / passes_, end = (pass + 1) * tiles_ / passes_;
     for (int panel = task % columns_; panel < matrix_->panels; panel += columns_) {
       if (count_ == 1) {
-        finish(0, panel, decoded_dot(*matrix_, panel, inputs_));
+        finish(panel, decoded_dot(*matrix_, panel, inputs_));
       } else if (matrix_->group) {
         decoded_tiles(panel, first, end, scratch);
       } else {
@@ -94,7 +94,7 @@ class BandProduct {
     Vec sums[kStreams];
     with_format(matrix_->dtype, [&]<class Format>(Format) { stream<Format>(panels, sums); });
     for (int i = 0; i < kStreams; ++i) {
-      if (wanted[i] < ends[i]) finish(0, panels[i], sums[i]);
+      if (wanted[i] < ends[i]) finish(panels[i], sums[i]);
     }
   }
 
@@ -177,24 +177,31 @@ class BandProduct {
     RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(totals + row * kLanes, sums[row]);
   }
 
-  __attribute__((noinline)) void finish_rows(int first_row, int rows, int panel, const float* totals) const {
-    for (int row = 0; row < rows; ++row) finish(first_row + row, panel, load(totals + row * kLanes));
+  void finish(int panel, Vec sum) const {
+    float totals[kLanes];
+    store(totals, sum);
+    finish_rows(0, 1, panel, totals);
   }
 
   // A gate panel parks its sums in the output, where the matching up panel of the same task finds them.
-  RELIGHT_INLINE void finish(int index, int panel, Vec sum) const {
+  __attribute__((noinline)) void finish_rows(int first_row, int rows, int panel, const float* totals) const {
+    const Product product = *product_;
     const bool is_up = panel >= columns_;
-    const int column = (is_up ? panel - columns_ : panel) * kLanes;
-    const int count = lesser(kLanes, band_->outputs - column);
-    float* to = out_.row(out_row(index)) + band_->out_column + column;
-    if (product_->bias) sum = sum + load_only(product_->bias + band_->out_column + panel * kLanes, count);
-    if (product_->adds) sum = multiply_add(sum, splat(band_->scale), load_only(to, count));
-    if (is_up) {
-      sum = activated(product_->activation, load(to)) * sum;
-    } else if (!product_->gated) {
-      sum = activated(product_->activation, sum);
+    const int column = (is_up ? panel - columns_ : panel) * kLanes, count = lesser(kLanes, band_->outputs - column);
+    const Vec bias = product.bias ? load_only(product.bias + band_->out_column + panel * kLanes, count) : Vec{};
+    float* const origin = out_.data + band_->out_column + column;
+    const std::size_t stride = padded(out_.width);
+    for (int row = 0; row < rows; ++row) {
+      float* to = origin + out_row(first_row + row) * stride;
+      Vec sum = load(totals + row * kLanes) + bias;
+      if (product.adds) sum = multiply_add(sum, splat(band_->scale), load_only(to, count));
+      if (is_up) {
+        sum = activated(product.activation, load(to)) * sum;
+      } else if (!product.gated) {
+        sum = activated(product.activation, sum);
+      }
+      store_first(to, count, sum);
     }
-    store_first(to, count, sum);
   }
 
   // A band may end within a vector, and what follows is then another band's, or beyond the buffer.
