@@ -21,7 +21,7 @@ class Native:
     def _rows(self, logits):
         self._buffer = np.full((1, padded(len(logits))), np.nan, np.float32)
         self._buffer[0, : len(logits)] = logits
-        return _kernels.Rows(self._buffer, len(logits), True)
+        return _kernels.Rows(self._buffer, len(logits), True, 1)
 
     def sample(self, logits, rows):
         return self._cpu.sample(self._rows(logits), rows)
