@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Float = Literal["float32", "float16", "bfloat16"]
 Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8"]  # float8 is e4m3, and the integers are unsigned
+FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # as files name them
 BITS: dict[Dtype, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "float8": 8}
 BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8}
 

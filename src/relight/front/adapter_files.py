@@ -15,7 +15,7 @@ import msgspec
 import safetensors
 
 from relight import machine
-from relight.config.encoding import Float
+from relight.config.encoding import FLOATS
 from relight.config.files import read_json
 from relight.config.model.families import Family
 from relight.errors import StartupError
@@ -25,7 +25,6 @@ from relight.units import format_bytes
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
-_FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # PEFT's settings that change the maths in ways that aren't built.
 _NOT_BUILT = (
     "alora_invocation_tokens",
@@ -92,12 +91,12 @@ class Adapter:
     def _keep(self, name: str, tensor: dict[str, Any] | None) -> AdapterMatrix:
         if tensor is None:
             raise StartupError(f"It has no tensor {name}.weight.")
-        if tensor["dtype"] not in _FLOATS or len(tensor["shape"]) != 2 or not all(tensor["shape"]):
-            raise StartupError(f"{name}.weight should be a matrix of {' or '.join(_FLOATS)}.")
+        if tensor["dtype"] not in FLOATS or len(tensor["shape"]) != 2 or not all(tensor["shape"]):
+            raise StartupError(f"{name}.weight should be a matrix of {' or '.join(FLOATS)}.")
         offset = self._file.tell()
         self._file.write(data := tensor.pop("data"))
         self._hash.update(data)
-        return AdapterMatrix(_FLOATS[tensor["dtype"]], tensor["shape"][0], tensor["shape"][1], offset)
+        return AdapterMatrix(FLOATS[tensor["dtype"]], tensor["shape"][0], tensor["shape"][1], offset)
 
 
 def _anonymous_file() -> IO[bytes]:

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relight.backends.ops import Part, Weight
+from relight.config.encoding import FLOATS
 from relight.config.files import weight_files
 from relight.config.model.families import FAMILIES
 from relight.config.model.shape import ModelConfig
 from relight.errors import StartupError
 from relight.weights.quantized import QuantizedModule
 from relight.weights.source import Source, as_float32, float_source
-from relight.weights.tensor_files import FLOATS, StoredTensor, read_header
+from relight.weights.tensor_files import StoredTensor, read_header
 
 _HEAD = "lm_head.weight"
 _SAMPLED_ROWS = 16

@@ -7,13 +7,14 @@ import numpy as np
 
 from relight.backends.interface import Bytes, Slab
 from relight.backends.ops import Part, Weight
+from relight.config.encoding import FLOATS
 from relight.config.model.gguf import TENSOR_TYPES, GgufTensor, read_gguf
 from relight.config.model.gguf_config import ROTARY_TENSORS
 from relight.config.model.shape import ModelConfig
 from relight.errors import StartupError
 from relight.weights.gguf_blocks import BLOCKS
 from relight.weights.source import ARRAY_TYPES, Source, float_source
-from relight.weights.tensor_files import FLOATS, map_bytes
+from relight.weights.tensor_files import map_bytes
 
 _BLOCK_BYTES = {kind: size for kind, _, size in TENSOR_TYPES.values()}
 _MODULE = re.compile(r"(?:model\.layers|h)\.(?P<layer>\d+)\.(?:\w+\.experts\.(?P<expert>\d+)\.)?(?P<rest>.+)")

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from relight.backends.interface import Bytes, Floats, Slab
 from relight.backends.ops import Part
 from relight.backends.step import Ints
-from relight.config.encoding import Dtype, Encoding, Float, whole_row
+from relight.config.encoding import FLOATS, Dtype, Encoding, Float, whole_row
 from relight.config.model.quantization import Method, Scheme
 from relight.errors import StartupError
 from relight.weights.source import Source, as_float32
-from relight.weights.tensor_files import FLOATS, StoredTensor
+from relight.weights.tensor_files import StoredTensor
 
 _DTYPES: dict[int, Dtype] = {2: "int4", 3: "int4", 4: "int4", 5: "int5", 6: "int6", 7: "int8", 8: "int8"}
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs

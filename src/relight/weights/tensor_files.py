@@ -10,10 +10,8 @@ import safetensors
 from numpy.typing import NDArray
 
 from relight.backends.interface import Bytes
-from relight.config.encoding import Float
 from relight.errors import StartupError
 
-FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _ARRAY_TYPES = {"F32": "f4", "F16": "f2", "BF16": "u2", "F8_E4M3": "u1", "I8": "i1", "I32": "i4", "I64": "i8"}
 
 
