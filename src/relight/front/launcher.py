@@ -54,7 +54,7 @@ class Launcher:
         def exited(status: int, output: str) -> None:
             killed_something = machine.out_of_memory_kills() > self._kill_counts[0]
             death = examine(
-                status, output, kernel_killed_something=killed_something, operation=self._operation(operations)
+                status, output, kernel_killed_something=killed_something, operation=self.operation(operations)
             )
             on_death(Death(refusals[0], refused=True) if refusals else death)
 
@@ -90,7 +90,8 @@ class Launcher:
         self._kill_counts.append(machine.out_of_memory_kills())
         self._timer = asyncio.get_running_loop().call_later(_RECENT_SECONDS, self._count_kills)
 
-    def _operation(self, names: list[str]) -> str | None:
+    def operation(self, names: list[str]) -> str | None:
+        """The one that is running, of the names in `Ready`. Safe in any thread."""
         if not names or PROGRESS_KEY not in self._segments:
             return None
         index = int.from_bytes(os.pread(self._segments[PROGRESS_KEY], 8, 0), "little", signed=True)

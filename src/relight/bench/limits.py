@@ -1,0 +1,44 @@
+"""Compares what a run reached with what this machine can do."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from relight.bench.demand import Demand
+from relight.bench.report import Report
+from relight.messages import Ready
+
+
+class Phase(NamedTuple):
+    seconds: float
+    demand: Demand
+
+
+def add_limits(report: Report, phases: Mapping[str, Phase], engine: Ready, threads: int | None) -> None:
+    """The engine should be closed by now, since the measurement needs memory and every core."""
+    from relight.engine.peaks import measure_peaks
+
+    peaks = measure_peaks(threads)
+    integers = any(part.dtype.startswith("int") for weight in engine.precedent.encodings for part in weight)
+    arithmetic = peaks.integer_ops_per_second if integers else peaks.float_ops_per_second
+    report.add_table(
+        [
+            ("This machine's peak bandwidth, GB/s", _billions(peaks.bytes_per_second)),
+            ("Its float peak, Gop/s", _billions(peaks.float_ops_per_second)),
+            ("Its integer peak, Gop/s", _billions(peaks.integer_ops_per_second)),
+        ]
+    )
+    rows, reached = [("Reached", "GB/s", "Gop/s", "limit", "share of it")], {}
+    for name, (seconds, demand) in phases.items():
+        bandwidth, pace = demand.bytes / seconds, demand.operations / seconds
+        share, limit = max(
+            (bandwidth / peaks.bytes_per_second, "memory"),
+            (pace / arithmetic, "integer arithmetic" if integers else "float arithmetic"),
+        )
+        rows.append((name, _billions(bandwidth), _billions(pace), limit, f"{share:.1%}"))
+        reached[name] = {"bytes_per_second": bandwidth, "ops_per_second": pace, "limit": limit, "share": share}
+    report.add_table(rows)
+    report.data |= {"peaks": peaks._asdict(), "reached": reached}
+
+
+def _billions(rate: float) -> str:
+    return f"{rate / 1e9:,.1f}"

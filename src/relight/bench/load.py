@@ -1,0 +1,91 @@
+"""Sends a benchmark's requests to a server, at a rate and under a limit."""
+
+import asyncio
+import contextlib
+import random
+import resource
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from relight.bench.datasets import Sample
+from relight.bench.http_client import Client, RefusedError, RequestError
+from relight.bench.reply import Reply
+from relight.errors import RelightError
+from relight.front.progress import progress_bar
+
+_LISTING_SECONDS = 90
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    endpoint: str
+    chat: bool
+    fields: Mapping[str, Any]  # of every request
+    request_rate: float
+    max_concurrency: int | None
+    seed: int
+
+    def body(self, sample: Sample) -> bytes:
+        prompt = {"messages": [{"role": "user", "content": sample.prompt}]} if self.chat else {"prompt": sample.prompt}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        return msgspec.json.encode({**self.fields, **prompt, "max_tokens": sample.output_tokens, **streaming})
+
+    def send_times(self, count: int) -> list[float]:
+        """Seconds from the start."""
+        rng, times = random.Random(self.seed), [0.0]
+        while len(times) < count:
+            times.append(times[-1] + rng.expovariate(self.request_rate))
+        return times
+
+
+async def choose_model(client: Client, named: str | None) -> str:
+    """Asks the server even if the model is named, so that one that can't be reached is known at once."""
+    listing = bytearray()
+    try:
+        async with asyncio.timeout(_LISTING_SECONDS):
+            await client.request("/models" if client.base_url.endswith("/v1") else "/v1/models", None, listing.extend)
+    except TimeoutError:
+        raise RelightError(f"{client.base_url} does not answer.") from None
+    except RefusedError as error:
+        if not named:
+            advice = "Check the URL and OPENAI_API_KEY, or give --model."
+            raise RelightError(f"{client.base_url} does not list its models ({error}). {advice}") from None
+    try:
+        return named or str(msgspec.json.decode(listing)["data"][0]["id"])
+    except (ValueError, msgspec.DecodeError, RecursionError, LookupError, TypeError):
+        raise RelightError(f"{client.base_url} lists no model. Give --model.") from None
+
+
+async def send_all(client: Client, plan: LoadPlan, samples: Sequence[Sample]) -> tuple[list[Reply], float]:
+    """Returns the replies in the order in which they ended, and the seconds that all of them took."""
+    _allow_many_connections()
+    seats = asyncio.Semaphore(plan.max_concurrency or len(samples))
+    replies: list[Reply] = []
+
+    async def send(sample: Sample, due: float) -> None:
+        await asyncio.sleep(started + due - time.perf_counter())
+        async with seats:
+            body, reply = plan.body(sample), Reply(sample.prompt_tokens)
+            try:
+                await client.request(plan.endpoint, body, reply.feed)
+                reply.end()
+            except RequestError as error:
+                reply.error = str(error)
+        replies.append(reply)
+        show(len(replies), len(samples))
+
+    with progress_bar("Requests") as show:
+        show(0, len(samples))
+        started = time.perf_counter()
+        await asyncio.gather(*map(send, samples, plan.send_times(len(samples))))
+        return replies, time.perf_counter() - started
+
+
+def _allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

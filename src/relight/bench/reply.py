@@ -1,0 +1,119 @@
+"""Reads one streamed reply of an OpenAI-compatible server, and notes when its tokens came."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from relight.bench.http_client import RequestError
+from relight.bench.report import printable
+
+_LONGEST_LINE = 1 << 24
+
+
+class _Choice(Struct):
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_tokens(self) -> bool:
+        if self.delta is not None:  # a chat opens with its role, perhaps before any work is done
+            return any(value for name, value in self.delta.items() if name != "role")
+        return bool(self.text) or not self.finish_reason  # a token may be only a part of a character
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+class Reply:
+    """Its clock starts when it is made. All times are in seconds."""
+
+    def __init__(self, prompt_tokens: int, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.error: str | None = None
+        self.prompt_tokens, self.cached_tokens = prompt_tokens, 0  # until the server says
+        self.counted_tokens: int | None = None  # by the server
+        self._clock, self._sent = clock, clock()
+        self._arrivals: list[float] = []  # of the chunks with tokens
+        self._finished: float | None = None
+        self._partial_line = b""
+
+    def feed(self, data: bytes) -> None:
+        now = self._clock()
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        if len(self._partial_line) > _LONGEST_LINE:
+            raise RequestError("The response is not a stream of events.")
+        for line in lines:
+            if line.startswith(b"data:") and (payload := line[5:].strip()):
+                self._take(payload, now)
+
+    def end(self) -> None:
+        self.feed(b"\n")
+        if self._finished is None:
+            raise RequestError("The stream ended early." if self._arrivals else "The response held no streamed reply.")
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self._arrivals) if self.counted_tokens is None else self.counted_tokens
+
+    @property
+    def end_to_end(self) -> float:
+        return max([self._finished or self._sent, *self._arrivals[-1:]]) - self._sent
+
+    @property
+    def first_token(self) -> float:
+        return self._arrivals[0] - self._sent if self._arrivals else self.end_to_end
+
+    @property
+    def per_output_token(self) -> float | None:
+        later_tokens = self.output_tokens - 1
+        return (self.end_to_end - self.first_token) / later_tokens if later_tokens > 0 else None
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self._arrivals)]
+
+    def _take(self, payload: bytes, now: float) -> None:
+        if payload == b"[DONE]":
+            if self._arrivals and self._finished is None:
+                self._finished = self._arrivals[-1]
+            return
+        try:
+            event = _decode_event(payload)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise RequestError(f"An event is malformed: {printable(payload.decode(errors='replace'))}") from None
+        if error := event.error:
+            message = error.get("message", error) if isinstance(error, dict) else error
+            raise RequestError(f"The stream reported an error: {printable(str(message))}")
+        if event.choices:
+            choice = event.choices[0]
+            if choice.finish_reason in ("error", "abort"):
+                raise RequestError(f"The reply's finish_reason is {choice.finish_reason}.")
+            if choice.has_tokens:
+                self._arrivals.append(now)
+            if choice.finish_reason:
+                self._finished = now
+        if usage := event.usage:
+            self.counted_tokens = usage.completion_tokens
+            self.prompt_tokens = usage.prompt_tokens or self.prompt_tokens
+            if usage.prompt_tokens_details:
+                self.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0

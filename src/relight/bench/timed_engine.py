@@ -1,0 +1,79 @@
+"""The offline engine, running batches of random prompts against a clock."""
+
+import asyncio
+import random
+import time
+from typing import NamedTuple
+
+import msgspec
+
+from relight.config.sampling import SamplingParams
+from relight.config.settings import EngineSettings
+from relight.errors import RelightError
+from relight.front.generation import Generation
+from relight.front.progress import progress_bar
+from relight.front.request import Job, Request
+from relight.offline.base import Offline
+
+
+class Batch(NamedTuple):
+    size: int
+    input_len: int
+    output_len: int
+
+
+class Timing(NamedTuple):
+    seconds: float
+    prefill_seconds: float  # until every prompt had its first token
+    early_tokens: list[int]  # what each had by then: the first prompts decode while later ones are still read
+
+
+class TimedEngine(Offline):
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(**msgspec.structs.asdict(settings))
+        self.settings, self.ready, self.model = settings, self._front.engine, self._front._files.config
+        self._rng = random.Random(settings.seed)
+
+    def running_operation(self) -> str | None:
+        return self._front._launcher.operation(self.ready.operations)
+
+    def prepare(self, batch: Batch) -> list[tuple[Request, list[Job]]]:
+        """Each prompt is new, and has a salt of its own, so that none is found in the prefix cache."""
+        context = self.ready.precedent.capacity.max_model_len
+        if batch.input_len + batch.output_len > context:
+            raise RelightError(f"--input-len and --output-len add up to more than the context of {context} tokens.")
+        requests = []
+        for index in range(batch.size):
+            prompt = self._rng.choices(range(self.model.vocab_size), k=batch.input_len)
+            # Greedy decoding of a random prompt loops, and so would keep to the same few experts.
+            params = SamplingParams(max_tokens=batch.output_len, temperature=1.0, ignore_eos=True)
+            salt = self._rng.randbytes(8).hex()
+            requests.append(Request(id=str(index), source=[prompt], params=params, cache_salt=salt))
+        return [(request, self._front.intake.jobs(request)) for request in requests]
+
+    def run(self, work: list[tuple[Request, list[Job]]], *, show_progress: bool = False) -> Timing:
+        return self._background.run(self._run(work, show_progress))
+
+    async def _run(self, work: list[tuple[Request, list[Job]]], show_progress: bool) -> Timing:
+        arrivals: list[list[float]] = [[] for _ in work]
+
+        async def follow(generation: Generation, times: list[float]) -> None:
+            async for deltas in generation.batches():
+                times += [time.perf_counter()] * sum(len(delta.token_ids) for delta in deltas)
+
+        with progress_bar("Generating", shown=show_progress) as show:
+            show(0, len(work))
+            started = time.perf_counter()
+            generations = [self._front.generate(*each) for each in work]
+            tasks = [asyncio.create_task(each) for each in map(follow, generations, arrivals)]
+            try:
+                for done, task in enumerate(asyncio.as_completed(tasks), 1):
+                    await task
+                    show(done, len(work))
+            finally:
+                for generation in generations:
+                    generation.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+        prefilled, ended = max(times[0] for times in arrivals), max(times[-1] for times in arrivals)
+        early_tokens = [sum(each <= prefilled for each in times) for times in arrivals]
+        return Timing(ended - started, prefilled - started, early_tokens)
