@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "instruction_sets.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -20,17 +21,6 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Bytes = Array<const std::uint8_t>;
 using Ints = Array<const std::int32_t>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-// Best first.
-std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
-  std::vector<std::pair<std::string, const Kernels*>> usable;
-#if defined(RELIGHT_HAS_AVX2)
-  // Every processor with these two also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.emplace_back("avx2", &avx2::kKernels);
-#endif
-  usable.emplace_back("portable", &portable::kKernels);
-  return usable;
-}
 
 const Kernels& kernels_named(const std::string& instruction_set) {
   for (const auto& [name, kernels] : usable_kernels()) {
@@ -73,6 +63,10 @@ void bind_layouts(nb::module_& module) {
       .value("midpoint", Shift::kMidpoint)
       .value("zeros", Shift::kZeros)
       .value("minimums", Shift::kMinimums);
+  nb::enum_<Arithmetic>(module, "Arithmetic")
+      .value("floats", Arithmetic::kFloats)
+      .value("integers", Arithmetic::kIntegers)
+      .value("mixed_integers", Arithmetic::kMixedIntegers);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
@@ -85,7 +79,7 @@ void bind_layouts(nb::module_& module) {
       });
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, Bytes data, Dtype dtype, int panels, int inputs, int group, Dtype scales,
-                          Shift shift, Bytes order) {
+                          Shift shift, Arithmetic arithmetic, Bytes order) {
         new (self) Matrix{address(data),
                           dtype,
                           panels,
@@ -93,6 +87,7 @@ void bind_layouts(nb::module_& module) {
                           group,
                           scales,
                           shift,
+                          arithmetic,
                           data.size() / panels,
                           optional<std::int32_t>(order)};
       });
@@ -214,6 +209,13 @@ NB_MODULE(_kernels, module) {
           },
           Unlocked())
       .def("sample", sample, Unlocked())
-      .def("score", score, Unlocked());
+      .def("score", score, Unlocked())
+      .def(
+          "read",
+          [](Cpu& cpu, const Bytes& memory) {
+            return cpu.kernels.read_memory(cpu.pool, static_cast<char*>(address(memory)), memory.size());
+          },
+          Unlocked())
+      .def("compute", [](Cpu& cpu, bool integers) { return cpu.kernels.compute(cpu.pool, integers); }, Unlocked());
   bind_program(module);
 }

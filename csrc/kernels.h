@@ -16,12 +16,14 @@ constexpr int kLanes = 16;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int padded(int width) { return ceil_div(width, kLanes) * kLanes; }
-constexpr std::size_t padded_size(std::size_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
 
 // How values are stored. The integers are unsigned codes. They and float8 (e4m3) come with scales.
 enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8, kInt4, kInt5, kInt6, kInt8 };
 // What an integer code stands for: (code - half its range) * scale, (code - zero) * scale, or code * scale + minimum.
 enum class Shift { kMidpoint, kZeros, kMinimums };
+// How a product treats its inputs: as they are, or rounded to 8 bits, perhaps after kernels/mixing.h. The weights have
+// then been mixed too.
+enum class Arithmetic { kFloats, kIntegers, kMixedIntegers };
 enum class Activation { kNone, kSilu, kGeluTanh };
 
 // One step's batch. A sequence's tokens are adjacent, and their positions consecutive.
@@ -59,6 +61,7 @@ struct Matrix {
   int group;  // inputs that share a scale: a multiple of 16, or 0 for floats
   Dtype scales;
   Shift shift;
+  Arithmetic arithmetic;
   std::size_t panel_bytes;
   const std::int32_t* order;  // null, or the input that each stored column stands for
 
@@ -165,13 +168,19 @@ struct Kernels {
   // Gives -1 for a row whose logits are not finite.
   void (*sample)(ThreadPool&, Rows logits, const Sampling*, int count, std::int32_t* token_ids);
   void (*score)(ThreadPool&, Rows logits, const Scoring*, int count);
+  // These measure the machine. They return the bytes that they have read, and the operations that they have done.
+  double (*read_memory)(ThreadPool&, const char* memory, std::size_t bytes);
+  double (*compute)(ThreadPool&, bool integers);
 };
 
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
+#define RELIGHT_DECLARE_KERNELS(name) \
+  namespace name {                    \
+  extern const Kernels kKernels;      \
+  }
+RELIGHT_DECLARE_KERNELS(portable)
+RELIGHT_DECLARE_KERNELS(avx2)
+RELIGHT_DECLARE_KERNELS(avx512)
+RELIGHT_DECLARE_KERNELS(neon)
+RELIGHT_DECLARE_KERNELS(wide)
 
 }  // namespace relight

@@ -51,6 +51,8 @@ class ThreadPool {
         [](const void* closure, int task, Scratch& scratch) { (*static_cast<const Body*>(closure))(task, scratch); });
   }
 
+  int threads() const { return threads_; }
+
   // For what one job of a kernel hands to the next.
   Scratch& shared_scratch() { return shared_scratch_; }
 

@@ -8,7 +8,7 @@
 
 namespace relight::RELIGHT_ISA {
 
-// Changing this changes results in their last bits. A tile's scores for one span fill 6 KiB.
+// Changing this changes results in their last bits. A row's scores for one span fill 1 KiB.
 constexpr int kSpan = 256;
 // Query rows that share one pass over a span's keys and values.
 constexpr int kRowsPerPass = 96;
@@ -55,11 +55,7 @@ class HeadAttention {
 
     const int context = visible_to(rows_ - 1);
     for (int start = hidden_from(0) / kSpan * kSpan; start < context; start += kSpan) {
-      for (int tile = 0; tile < kSpanTiles + kTilesAhead; ++tile) {
-        const int position = lesser(start + tile * kLanes, context - 1);
-        tiles_[tile] =
-            kv_tile<Format>(cache_, blocks_[position / cache_.block_size], kv_head_, position % cache_.block_size);
-      }
+      find_tiles(start, context);
       for (int row = 0; row < rows_; row += kTileRows) {
         with_height(lesser(kTileRows, rows_ - row), [&](auto height) { attend<height()>(row, start); });
       }
@@ -77,8 +73,6 @@ class HeadAttention {
   using Keys = KeysFor<Format>;
   static constexpr int kVectorBytes = kLanes * sizeof(Stored);
   static constexpr int kSpanTiles = kSpan / kLanes;
-  // Blocks lie anywhere in the pool, so the hardware can't guess the next one.
-  static constexpr int kTilesAhead = 2;
 
   float* head_in(Rows rows, int row) const {
     return rows.row(first_token_ + row / group_) + (kv_head_ * group_ + row % group_) * dim_;
@@ -89,6 +83,23 @@ class HeadAttention {
     return tiles_[position / kLanes] + (dim_ + dimension + position % kLanes) * kLanes;
   }
 
+  // Blocks lie anywhere in the pool, so the hardware can't guess the next one. While a span's keys are used its values
+  // are fetched, and while those are used the next span's keys. Only the first keys have nothing to hide behind.
+  void find_tiles(int start, int context) {
+    int block = start / cache_.block_size, offset = start % cache_.block_size;
+    for (int tile = 0; tile < 2 * kSpanTiles; ++tile) {
+      if (start + tile * kLanes >= context) {
+        tiles_[tile] = tiles_[tile - 1];
+        continue;
+      }
+      tiles_[tile] = kv_tile<Format>(cache_, blocks_[block], kv_head_, offset);
+      if ((offset += kLanes) == cache_.block_size) ++block, offset = 0;
+      if (start > hidden_from(0) || tile >= kSpanTiles) continue;
+      for (int byte = 0; byte < dim_ * kVectorBytes; byte += kCacheLine) prefetch(bytes(tiles_[tile]) + byte);
+    }
+  }
+  static const char* bytes(const Stored* values) { return reinterpret_cast<const char*>(values); }
+
   template <int Height>
   void attend(int first_row, int span_start) {
     int counts[Height];
@@ -97,9 +108,9 @@ class HeadAttention {
     if (counts[Height - 1] == 0) return;
     // Only the first pass over a span finds it outside the cache.
     if (first_row == 0) {
-      score<Height, 2 * kVectorBytes>(first_row, counts[Height - 1]);
+      score<Height, true>(first_row, counts[Height - 1]);
     } else {
-      score<Height, 0>(first_row, counts[Height - 1]);
+      score<Height, false>(first_row, counts[Height - 1]);
     }
 
     float peaks[Height], masses[Height];
@@ -113,7 +124,11 @@ class HeadAttention {
     }
 
     // All rows together as far as the first one sees, and then each alone: a zero weight would not hide a NaN.
-    weigh_values<Height>(counts[0]);
+    if (first_row == 0) {
+      weigh_values<Height, true>(counts[0]);
+    } else {
+      weigh_values<Height, false>(counts[0]);
+    }
     for (int row = 0; row < Height; ++row) {
       if (!sees[row]) continue;
       float* span_sum = span_sums_ + row * width_;
@@ -127,17 +142,26 @@ class HeadAttention {
     }
   }
 
-  template <int Height, int AheadBytes>
+  template <int Height, bool Prefetches>
   __attribute__((noinline)) void score(int first_row, int count) {
-    for (int tile = 0; tile * kLanes < count; ++tile) {
-      Vec sums[Height] = {};
-      accumulate<Keys, 1, kTileRows, AheadBytes>(sums, queries_ + first_row * dim_, tiles_[tile], dim_,
-                                                 tiles_[tile + kTilesAhead]);
-      if constexpr (std::is_same_v<Keys, ScaledKeys>) {
-        const Vec scales = Keys::scales(tiles_[tile]);
-        RELIGHT_UNROLL for (int row = 0; row < Height; ++row) sums[row] = sums[row] * scales;
+    constexpr int kWidth = tile_width(Height);
+    for (int first = 0; first * kLanes < count; first += kWidth) {
+      const Stored* keys[kWidth];
+      Ahead<kWidth> values{{}, kUnroll * kVectorBytes};
+      RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
+        keys[i] = tiles_[first + i];
+        values.from[i] = bytes(keys[i] + dim_ * kLanes);
       }
-      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(scores_ + row * kSpan + tile * kLanes, sums[row]);
+      Vec sums[Height][kWidth] = {};
+      accumulate<Keys, 1, kTileRows, Prefetches>(sums, queries_ + first_row * dim_, keys, dim_, values);
+      float* const to = scores_ + first * kLanes;
+      RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
+        if constexpr (std::is_same_v<Keys, ScaledKeys>) {
+          const Vec scales = Keys::scales(keys[i]);
+          RELIGHT_UNROLL for (int row = 0; row < Height; ++row) sums[row][i] = sums[row][i] * scales;
+        }
+        RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(to + row * kSpan + i * kLanes, sums[row][i]);
+      }
     }
   }
 
@@ -158,15 +182,27 @@ class HeadAttention {
     mass = lane_sum(total);
   }
 
-  template <int Height>
+  // Where too few dimensions are left for a whole tile, its last vector is repeated.
+  template <int Height, bool Prefetches>
   __attribute__((noinline)) void weigh_values(int count) {
-    for (int i = 0; i < width_; i += kLanes) {
-      Vec sums[Height] = {};
+    constexpr int kWidth = tile_width(Height);
+    for (int first = 0; first < width_; first += kWidth * kLanes) {
+      int dimensions[kWidth];
+      RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) dimensions[i] = lesser(first + i * kLanes, width_ - kLanes);
+      Vec sums[Height][kWidth] = {};
       for (int position = 0; position < count; position += kLanes) {
-        accumulate<Format, kSpan, 1, 0>(sums, scores_ + position, values_at(position, i),
-                                        lesser(kLanes, count - position), nullptr);
+        const Stored* values[kWidth];
+        Ahead<kWidth> next_keys{{}, kUnroll * kVectorBytes};
+        RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
+          values[i] = values_at(position, dimensions[i]);
+          next_keys.from[i] = bytes(tiles_[kSpanTiles + position / kLanes] + dimensions[i] * kLanes);
+        }
+        accumulate<Format, kSpan, 1, Prefetches>(sums, scores_ + position, values, lesser(kLanes, count - position),
+                                                 next_keys);
       }
-      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(span_sums_ + row * width_ + i, sums[row]);
+      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) {
+        RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) store(span_sums_ + row * width_ + dimensions[i], sums[row][i]);
+      }
     }
   }
 
@@ -184,11 +220,11 @@ class HeadAttention {
   const KvLayer& cache_;
   const std::int32_t* blocks_;
   const int first_token_, first_position_, kv_head_, group_, window_, rows_, dim_, width_;
-  const Stored* tiles_[kSpanTiles + kTilesAhead];
-  float* scores_;     // [kTileRows][kSpan]
-  float* span_sums_;  // [kTileRows][width]
-  float* queries_;    // [tile][dim][kTileRows]
-  float* sums_;       // [rows][width], over the spans so far, like the next two
+  const Stored* tiles_[2 * kSpanTiles];  // of this span and the next. The last one stands for any beyond it
+  float* scores_;                        // [kTileRows][kSpan]
+  float* span_sums_;                     // [kTileRows][width]
+  float* queries_;                       // [tile][dim][kTileRows]
+  float* sums_;                          // [rows][width], over the spans so far, like the next two
   float *peaks_, *masses_;
 };
 

@@ -19,7 +19,7 @@ struct Bfloat16 {
 
   static RELIGHT_INLINE Reg high_halves(RegBits words) {
     static constexpr RegBits kMask = RegBits{} + 0xFFFF0000u;
-#if defined(__AVX2__)
+#if defined(RELIGHT_AVX2)
     Reg high;  // the mask is read from memory each time, because a full tile has no register to spare for it
     asm("vpand %2, %1, %0" : "=x"(high) : "x"(words), "m"(kMask));
     return high;
@@ -30,11 +30,23 @@ struct Bfloat16 {
 
   static RELIGHT_INLINE Vec widen(const Stored* from) {
     Vec out;
+#if defined(RELIGHT_AVX512)
+    // The load repeats the words for free, which leaves one shuffle.
+    static constexpr RegBits kPicks = {0x01008080, 0x05048080, 0x09088080, 0x0D0C8080, 0x01008080, 0x05048080,
+                                       0x09088080, 0x0D0C8080, 0x03028080, 0x07068080, 0x0B0A8080, 0x0F0E8080,
+                                       0x03028080, 0x07068080, 0x0B0A8080, 0x0F0E8080};
+    __m512i twice;
+    asm("vbroadcasti64x4 %1, %0" : "=v"(twice) : "m"(*reinterpret_cast<const __m256i_u*>(from)));
+    out.reg[0] = Reg(_mm512_shuffle_epi8(twice, __m512i(kPicks)));
+#elif defined(RELIGHT_WIDE)
+    for (int lane = 0; lane < kLanes; ++lane) out.reg[0][lane] = bits_as<float>(std::uint32_t(from[slot(lane)]) << 16);
+#else
     RELIGHT_UNROLL for (int i = 0; i < kRegs / 2; ++i) {
       const auto words = read<RegBits>(from + 2 * i * kRegLanes);
       out.reg[i] = bits_as<Reg>(words << 16);
       out.reg[i + kRegs / 2] = high_halves(words);
     }
+#endif
     return out;
   }
 
@@ -52,8 +64,12 @@ struct Float16 {
 
   static RELIGHT_INLINE Vec widen(const Stored* from) {
     return per_reg([&](int i) -> Reg {
-#if defined(__AVX2__)
+#if defined(RELIGHT_AVX512)
+      return _mm512_cvtph_ps(read<__m256i>(from + i * kRegLanes));
+#elif defined(RELIGHT_AVX2)
       return _mm256_cvtph_ps(read<__m128i>(from + i * kRegLanes));
+#elif defined(RELIGHT_NEON)
+      return vcvt_f32_f16(read<float16x4_t>(from + i * kRegLanes));
 #else
       using Halves = Stored __attribute__((vector_size(kRegLanes * 2)));
       const RegBits half = __builtin_convertvector(read<Halves>(from + i * kRegLanes), RegBits);
@@ -71,6 +87,8 @@ struct Float16 {
     value = value > kLargest ? kLargest : value < -kLargest ? -kLargest : value;
 #if defined(__AVX2__)
     return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(RELIGHT_NEON)
+    return bits_as<Stored>(__fp16(value));
 #else
     if (value != value) return 0x7E00;
     const auto bits = bits_as<std::uint32_t>(value), magnitude = bits & 0x7FFFFFFF;
@@ -124,6 +142,12 @@ RELIGHT_INLINE auto with_format(Dtype dtype, const Use& use) {
   if (dtype == Dtype::kFloat16) return use(Float16{});
   if (dtype == Dtype::kBfloat16) return use(Bfloat16{});
   return use(Float32{});
+}
+
+RELIGHT_INLINE Vec widen_as(Dtype dtype, const void* from) {
+  return with_format(dtype, [&]<class Format>(Format) __attribute__((always_inline)) {
+    return Format::widen(static_cast<const typename Format::Stored*>(from));
+  });
 }
 
 // Widens `count` values that lie in order, perhaps unaligned. The other lanes are zero.

@@ -1,6 +1,7 @@
 // Putting a tensor's rows into panels, and reading them back out.
 #pragma once
 
+#include "mixing.h"
 #include "panels.h"
 
 namespace relight::RELIGHT_ISA {
@@ -52,6 +53,34 @@ void pack_codes(const Matrix& matrix, const Panel<Codes, Scales>& panel, int lan
   }
 }
 
+// Tries a few codes for the group's extreme value, fits a scale to each set of codes by least squares, and gives the
+// scale that leaves the least error. backends/torch/rounding.py does the very same arithmetic.
+template <int Bits>
+float choose_scale(IntegerCodes<Bits>, const float* values, int count, float extreme) {
+  constexpr float kMidpoint = IntegerCodes<Bits>::kMidpoint, kFirst = Bits == 8 ? 0 : 0.75f,
+                  kStep = Bits == 8 ? 1 : 0.25f;
+  constexpr int kTries = 8;
+  float best = 0, best_scale = extreme / -kMidpoint;
+  RELIGHT_UNROLL for (int attempt = 0; attempt < kTries; ++attempt) {
+    const Vec factor = splat((float(attempt) * kStep - (kMidpoint + kFirst)) / extreme);
+    Vec products = {}, squares = {};
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec value = load(values + i), scaled = value * factor;
+      const Vec code = per_reg([&](int r) {
+        return __builtin_convertvector(RegInts(IntegerCodes<Bits>::narrow(scaled.reg[r])), Reg) - kMidpoint;
+      });
+      products = products + code * value, squares = squares + code * code;
+    }
+    const float product = lane_sum(products), scale = product / lane_sum(squares), explained = product * scale;
+    best_scale = explained > best ? scale : best_scale, best = explained > best ? explained : best;
+  }
+  return best_scale + extreme * 0;
+}
+
+inline float choose_scale(Float8Codes, const float*, int, float extreme) {
+  return __builtin_fabsf(extreme) / Float8::kLargest;
+}
+
 // Rounds one row of floats, padded with zeros, to the nearest codes.
 template <class Codes, class Scales>
 void quantize(const Matrix& matrix, const Panel<Codes, Scales>& panel, int lane, const float* values) {
@@ -65,16 +94,13 @@ void quantize(const Matrix& matrix, const Panel<Codes, Scales>& panel, int lane,
     const float highest = lane_max(above), lowest = -lane_max(below);
     // A weight that isn't finite must spoil the scale, or it would pass for a sound one.
     const float extreme = (highest > -lowest ? highest : lowest) + lane_sum(damage);
-    const auto stored = panel.scales(group)[Scales::slot(lane)] = Scales::narrow(Codes::scale_for(extreme));
+    const auto stored = Scales::narrow(choose_scale(Codes{}, values + begin, end - begin, extreme));
+    panel.scales(group)[Scales::slot(lane)] = stored;
     const float scale = widen_run<Scales>(&stored, 1).reg[0][0];
     for (int input = begin; input < end; input += kUnit) {
       const Vec value = load(values + input) / splat(scale == 0 ? 1 : scale);
       std::uint8_t codes[kUnit];
-      RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
-        using RegBytes = std::uint8_t __attribute__((vector_size(kRegLanes)));
-        const RegBytes bytes = __builtin_convertvector(Codes::narrow(value.reg[i]), RegBytes);
-        std::memcpy(codes + i * kRegLanes, &bytes, kRegLanes);
-      }
+      RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) store_bytes(codes + i * kRegLanes, Codes::narrow(value.reg[i]));
       Codes::put(panel.unit(input), lane, codes);
     }
   }
@@ -102,6 +128,7 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const Sl
           pack_codes(matrix, panel, row % kLanes, slab, row - first_row);
         } else {
           widen_row(slab, row - first_row, matrix.inputs, values);
+          if (matrix.arithmetic == Arithmetic::kMixedIntegers) mix_row(values, matrix.inputs, kMixWeights);
           quantize(matrix, panel, row % kLanes, values);
         }
       }
@@ -118,6 +145,7 @@ inline void embed(ThreadPool& pool, const Step& step, const Matrix& table, bool 
       float* panel = scratch.take<float>(std::size_t(padded(table.inputs)) * kLanes);
       decode(table, id / kLanes, 0, table.inputs, panel);
       for (int k = 0; k < table.inputs; ++k) to[table.order ? table.order[k] : k] = panel[k * kLanes + id % kLanes];
+      if (table.arithmetic == Arithmetic::kMixedIntegers) mix_row(to, table.inputs, kMixInputs);
       return;
     }
     with_format(table.dtype, [&]<class Format>(Format) {

@@ -15,25 +15,32 @@ constexpr int kUnit = 16;
 
 template <int Bits>
 struct IntegerCodes {
-  static constexpr int kUnitBytes = Bits * kUnit * kLanes / 8;
+  static constexpr int kBits = Bits, kUnitBytes = Bits * kUnit * kLanes / 8;
   static constexpr float kMidpoint = 1 << (Bits - 1);
+
+  // Four neighbouring inputs' codes, a byte each, for the outputs of one register.
+  static RELIGHT_INLINE RegBits quad(const char* unit, int quad, int reg) {
+    const auto words = read<RegBits>(unit + word_offset(4 * quad, reg * kRegLanes));
+    if constexpr (Bits == 8) return words;
+    RegBits codes = words >> quad % 2 * 4 & 0x0F0F0F0Fu;
+    if constexpr (kHighBits > 0) {
+      const auto* plane = reinterpret_cast<const High*>(unit + kHighOffset) + reg * kRegLanes;
+      RegBits high;
+      if constexpr (kHighBits == 1) {
+        high = RegBits(extend(plane));
+        high |= high << 12;
+      } else {
+        high = read<RegBits>(plane);
+      }
+      const int down = quad * kHighBits - 4;
+      codes |= (down < 0 ? high << -down : high >> down) & kHighMask * 0x10101010u;
+    }
+    return codes;
+  }
 
   static RELIGHT_INLINE Vec widen(const char* unit, int input) {
     return per_reg([&](int i) {
-      const auto words = read<RegBits>(unit + word_offset(input, i * kRegLanes));
-      RegBits codes = words >> low_shift(input) & kLowMask;
-      if constexpr (kHighBits > 0) {
-        const auto* plane = reinterpret_cast<const High*>(unit + kHighOffset) + i * kRegLanes;
-        RegBits high;
-        if constexpr (kHighBits == 1) {
-          high = RegBits(extend(plane));
-        } else {
-          high = read<RegBits>(plane);
-        }
-        const int down = input * kHighBits - 4;
-        codes |= (down < 0 ? high << -down : high >> down) & kHighMask << 4;
-      }
-      return __builtin_convertvector(RegInts(codes), Reg);
+      return __builtin_convertvector(RegInts(quad(unit, input / 4, i) >> input % 4 * 8 & 0xFFu), Reg);
     });
   }
 
@@ -46,7 +53,7 @@ struct IntegerCodes {
     if constexpr (kHighBits > 0) {
       High high = 0;
       RELIGHT_UNROLL for (int input = 0; input < kUnit; ++input) {
-        high |= High((codes[input] >> 4 & kHighMask) << input * kHighBits);
+        high |= High((codes[input] >> 4 & kHighMask) << high_shift(input));
       }
       reinterpret_cast<High*>(unit + kHighOffset)[lane] = high;
     }
@@ -60,17 +67,18 @@ struct IntegerCodes {
     return RegBits(__builtin_convertvector(value < kHighest ? value : fill(kHighest), RegInts));
   }
 
-  // The extreme value takes the lowest code, which has no counterpart among the highest.
-  static float scale_for(float extreme) { return extreme / -kMidpoint; }
-
  private:
   static constexpr int kHighBits = Bits == 8 ? 0 : Bits - 4, kWordInputs = Bits == 8 ? 4 : 8;
-  static constexpr std::uint32_t kLowMask = Bits == 8 ? 0xFF : 0xF, kHighMask = (1 << kHighBits) - 1;
+  static constexpr std::uint32_t kHighMask = (1 << kHighBits) - 1;
   static constexpr int kHighOffset = 2 * 4 * kLanes;
   using High = std::conditional_t<kHighBits == 1, std::uint16_t, std::uint32_t>;
 
   static constexpr int word_offset(int input, int lane) { return (input / kWordInputs * kLanes + lane) * 4; }
-  static constexpr int low_shift(int input) { return input % 4 * 8 + input % kWordInputs / 4 * 4; }
+  // An input's high bits lie in the byte that its code ends up in. With 5 bits, the upper two bytes have only four bits
+  // each, which are kept in the high halves of the lower two.
+  static constexpr int high_shift(int input) {
+    return (kHighBits == 1 ? input % 2 * 8 + input / 2 % 2 * 4 : input % 4 * 8) + input / 4 * kHighBits;
+  }
 };
 
 struct Float8Codes {
@@ -84,16 +92,20 @@ struct Float8Codes {
     RELIGHT_UNROLL for (int input = 0; input < kUnit; ++input) unit[input * kLanes + lane] = char(codes[input]);
   }
   static RELIGHT_INLINE RegBits narrow(Reg value) { return Float8::narrow(value); }
-  static float scale_for(float extreme) { return __builtin_fabsf(extreme) / Float8::kLargest; }
 };
 
 template <class Use>
-RELIGHT_INLINE void with_codes(Dtype dtype, const Use& use) {
+RELIGHT_INLINE auto with_integer_codes(Dtype dtype, const Use& use) {
   if (dtype == Dtype::kInt4) return use(IntegerCodes<4>{});
   if (dtype == Dtype::kInt5) return use(IntegerCodes<5>{});
   if (dtype == Dtype::kInt6) return use(IntegerCodes<6>{});
-  if (dtype == Dtype::kInt8) return use(IntegerCodes<8>{});
-  use(Float8Codes{});
+  return use(IntegerCodes<8>{});
+}
+
+template <class Use>
+RELIGHT_INLINE void with_codes(Dtype dtype, const Use& use) {
+  if (dtype == Dtype::kFloat8) return use(Float8Codes{});
+  with_integer_codes(dtype, use);
 }
 
 // One panel of a quantized matrix, whose scales have the format Scales.

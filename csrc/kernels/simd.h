@@ -4,9 +4,26 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
-#if defined(__AVX2__)
+#if defined(__AVX512VNNI__)
+#define RELIGHT_AVX512
+#elif defined(__AVX2__)
+#define RELIGHT_AVX2
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define RELIGHT_NEON
+#endif
+
+#if defined(RELIGHT_NEON)
+#include <arm_neon.h>
+#elif defined(__AVX2__)
+#pragma GCC diagnostic push  // GCC 12 warns of the undefined vectors in its own AVX-512 header
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "../kernels.h"
@@ -16,9 +33,14 @@
 
 namespace relight::RELIGHT_ISA {
 
-// kTileRows vectors of sums take 12 of x86's 16 registers, which leaves enough for the operands.
-#if defined(__AVX2__)
+// A tile's sums take three quarters of the registers, which leaves enough for the operands. RELIGHT_WIDE has
+// AVX-512's shapes in generic vectors, so that any machine can check them.
+#if defined(RELIGHT_AVX512) || defined(RELIGHT_WIDE)
+constexpr int kRegLanes = 16, kTileRows = 12;
+#elif defined(RELIGHT_AVX2)
 constexpr int kRegLanes = 8, kTileRows = 6;
+#elif defined(RELIGHT_NEON)
+constexpr int kRegLanes = 4, kTileRows = 6;
 #else
 constexpr int kRegLanes = 4, kTileRows = 3;
 #endif
@@ -40,6 +62,11 @@ RELIGHT_INLINE T read(const void* from) {
   return value;
 }
 
+template <class T>
+RELIGHT_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
 template <class To, class From>
 RELIGHT_INLINE To bits_as(From value) {
   static_assert(sizeof(To) == sizeof(From));
@@ -49,16 +76,17 @@ RELIGHT_INLINE To bits_as(From value) {
 // A register's worth of narrower integers, each extended to 32 bits.
 template <class Narrow>
 RELIGHT_INLINE RegInts extend(const Narrow* from) {
-#if defined(__AVX2__)
-  if constexpr (std::is_same_v<Narrow, std::int8_t>) {
-    return RegInts(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<std::int64_t>(from))));
-  } else {
-    static_assert(std::is_same_v<Narrow, std::uint16_t>);
-    return RegInts(_mm256_cvtepu16_epi32(read<__m128i>(from)));
-  }
+  constexpr bool kBytes = std::is_same_v<Narrow, std::int8_t>;
+  static_assert(kBytes || std::is_same_v<Narrow, std::uint16_t>);
+#if defined(RELIGHT_AVX512)
+  if constexpr (kBytes) return RegInts(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+  return RegInts(_mm512_cvtepu16_epi32(read<__m256i>(from)));
+#elif defined(RELIGHT_AVX2)
+  if constexpr (kBytes) return RegInts(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<std::int64_t>(from))));
+  return RegInts(_mm256_cvtepu16_epi32(read<__m128i>(from)));
 #else
   RegInts out;
-  RELIGHT_UNROLL for (int i = 0; i < kRegLanes; ++i) out[i] = from[i];
+  RELIGHT_UNROLL for (int i = 0; i < kRegLanes; ++i) out[i] = read<Narrow>(from + i);
   return out;
 #endif
 }
@@ -74,8 +102,12 @@ RELIGHT_INLINE Vec per_reg(const Make& make) {
 RELIGHT_INLINE Reg fill(float value) { return value - Reg{}; }
 
 RELIGHT_INLINE Reg multiply_add(Reg a, Reg b, Reg c) {
-#if defined(__AVX2__)
+#if defined(RELIGHT_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(RELIGHT_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(RELIGHT_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -117,7 +149,7 @@ RELIGHT_INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #if defined(__AVX2__)
   RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
     Reg total = sum.reg[i];
-    asm("vfmadd231ps %2, %1, %0" : "+x"(total) : "x"(a.reg[i]), "x"(b.reg[i]));
+    asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a.reg[i]), "v"(b.reg[i]));
     sum.reg[i] = total;
   }
 #else
@@ -137,20 +169,42 @@ RELIGHT_INLINE Vec load_first(const float* from, int count, float rest) {
   return per_reg([&](int i) { return lane.reg[i] < float(count) ? v.reg[i] : fill(rest); });
 }
 
-// Combines the lanes pairwise, in a fixed tree.
+RELIGHT_INLINE Vec magnitude(Vec v) {
+  return per_reg([&](int i) { return bits_as<Reg>(bits_as<RegBits>(v.reg[i]) & 0x7FFFFFFFu); });
+}
+
+// Combines the lanes pairwise, in a fixed tree: those 8 apart, then 4, 2 and 1.
 template <class Combine>
 RELIGHT_INLINE float reduce(Vec v, const Combine& combine) {
-  float lanes[kLanes];
-  store(lanes, v);
-  RELIGHT_UNROLL for (int i = 0; i < 8; ++i) lanes[i] = combine(lanes[i], lanes[i + 8]);
-  RELIGHT_UNROLL for (int i = 0; i < 4; ++i) lanes[i] = combine(lanes[i], lanes[i + 4]);
-  return combine(combine(lanes[0], lanes[2]), combine(lanes[1], lanes[3]));
+  RELIGHT_UNROLL for (int half = kRegs / 2; half > 0; half /= 2) {
+    RELIGHT_UNROLL for (int i = 0; i < half; ++i) v.reg[i] = combine(v.reg[i], v.reg[i + half]);
+  }
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+    Reg r = v.reg[0];
+    if constexpr (kRegLanes > 8) r = combine(r, __builtin_shufflevector(r, r, (Lane ^ 8) % kRegLanes...));
+    if constexpr (kRegLanes > 4) r = combine(r, __builtin_shufflevector(r, r, (Lane ^ 4) % kRegLanes...));
+    r = combine(r, __builtin_shufflevector(r, r, Lane ^ 2 ...));
+    return combine(r, __builtin_shufflevector(r, r, Lane ^ 1 ...))[0];
+  }(std::make_integer_sequence<int, kRegLanes>{});
 }
 RELIGHT_INLINE float lane_sum(Vec v) {
-  return reduce(v, [](float a, float b) { return a + b; });
+  return reduce(v, [](Reg a, Reg b) { return a + b; });
 }
 RELIGHT_INLINE float lane_max(Vec v) {
-  return reduce(v, [](float a, float b) { return a > b ? a : b; });
+  return reduce(v, [](Reg a, Reg b) { return a > b ? a : b; });
+}
+
+// The lowest byte of each lane.
+RELIGHT_INLINE void store_bytes(void* to, RegBits words) {
+#if defined(RELIGHT_AVX2)
+  const __m256i low = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0C080400));
+  const auto bytes =
+      _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+#else
+  using RegBytes = std::uint8_t __attribute__((vector_size(kRegLanes)));
+  const auto bytes = __builtin_convertvector(words, RegBytes);
+#endif
+  std::memcpy(to, &bytes, kRegLanes);
 }
 
 // e^x to a relative error of about 2e-7. It is exactly 1 at 0 and exactly 0 below -87, and NaN stays NaN.

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that RELIGHT_ISA names.
 #include "attention.h"
 #include "packing.h"
+#include "peaks.h"
 #include "product.h"
 #include "routing.h"
 #include "sampling.h"
@@ -23,6 +24,8 @@ const Kernels kKernels = {
     .attention = attention,
     .sample = sample,
     .score = score,
+    .read_memory = read_memory,
+    .compute = compute,
 };
 
 }  // namespace relight::RELIGHT_ISA

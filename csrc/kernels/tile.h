@@ -1,4 +1,4 @@
-// The inner loop of every matrix product: a few rows of floats times one panel of stored vectors.
+// The inner loop of every product of floats: a few rows times a few panels of stored vectors.
 #pragma once
 
 #include <type_traits>
@@ -7,27 +7,49 @@
 
 namespace relight::RELIGHT_ISA {
 
-// sums[row] += x[row * RowStride + k * Step] * panel[k], for k rising from 0 to depth.
-// Meanwhile it prefetches AheadBytes for each k, from `ahead` on.
-template <class Format, int RowStride, int Step, int AheadBytes, int Height>
-RELIGHT_INLINE void accumulate(Vec (&sums)[Height], const float* x, const typename Format::Stored* panel, int depth,
-                               const void* ahead) {
+// The panels that a tile takes at once. A low one needs several, to have enough sums that don't wait for each other.
+constexpr int tile_width(int height, int most_rows = kTileRows) {
+  if (kRegs == 1) return height < most_rows / 2 ? 4 : 2;
+  return height == 1 ? 4 : height == 2 ? 2 : 1;
+}
+
+// Into the second-level cache, which can wait for more lines at once than the first.
+RELIGHT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Memory to prefetch while a tile is computed: for each panel, `step` bytes for every kUnroll inputs.
+template <int Width>
+struct Ahead {
+  const char* from[Width];
+  int step;
+};
+constexpr int kUnroll = 4;
+
+// sums[row][i] += x[row * RowStride + k * Step] * panels[i][k], for k rising from 0 to depth.
+template <class Format, int RowStride, int Step, bool Prefetches, int Height, int Width>
+RELIGHT_INLINE void accumulate(Vec (&sums)[Height][Width], const float* x,
+                               const typename Format::Stored* const (&panels)[Width], int depth,
+                               const Ahead<Width>& ahead) {
+  std::ptrdiff_t at = 0, fetched = 0;
   const auto add = [&](int k) __attribute__((always_inline)) {
-    const Vec weights = Format::widen(panel + k * kLanes);
-    RELIGHT_UNROLL for (int row = 0; row < Height; ++row) {
-      add_product(sums[row], splat(x[row * RowStride + k * Step]), weights);
+    Vec weights[Width];
+    RELIGHT_UNROLL for (int i = 0; i < Width; ++i) {
+      weights[i] = Format::widen(panels[i] + at + k * kLanes);
+      if constexpr (Height == 1) add_product(sums[0][i], splat(x[k * Step]), weights[i]);
+    }
+    RELIGHT_UNROLL for (int row = 0; row < Height && Height > 1; ++row) {
+      const Vec input = splat(x[row * RowStride + k * Step]);
+      RELIGHT_UNROLL for (int i = 0; i < Width; ++i) add_product(sums[row][i], input, weights[i]);
     }
   };
-  constexpr int kUnroll = 4;
-  const char* wanted = static_cast<const char*>(ahead);
+  constexpr int kMostAhead = Prefetches ? kUnroll * kLanes * sizeof(typename Format::Stored) : 0;
   for (; depth >= kUnroll; depth -= kUnroll) {
-    RELIGHT_UNROLL for (int byte = 0; byte < kUnroll * AheadBytes; byte += kCacheLine) {
-      __builtin_prefetch(wanted + byte);
+    RELIGHT_UNROLL for (int byte = 0; byte < kMostAhead; byte += kCacheLine) {
+      RELIGHT_UNROLL for (int i = 0; i < Width; ++i) prefetch(ahead.from[i] + fetched + byte);
     }
     RELIGHT_UNROLL for (int k = 0; k < kUnroll; ++k) add(k);
-    x += kUnroll * Step, panel += kUnroll * kLanes, wanted += kUnroll * AheadBytes;
+    x += kUnroll * Step, at += kUnroll * kLanes, fetched += ahead.step;
   }
-  for (; depth > 0; --depth, x += Step, panel += kLanes) add(0);
+  for (; depth > 0; --depth, x += Step, at += kLanes) add(0);
 }
 
 // Calls use(height) with the height as a compile-time constant, so that a tile's sums stay in registers.

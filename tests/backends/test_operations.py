@@ -33,6 +33,8 @@ QUANTIZED = [
     Encoding("int8", 48, "bfloat16", "zeros"),
     Encoding("float8", 4096),
 ]
+ROUNDING = [replace(each, arithmetic="integers") for each in (*QUANTIZED[:-1], Encoding("int8", 32, "float16"))]
+MIXING = [Encoding(dtype, 32, "float16", arithmetic="mixed_integers") for dtype in ("int4", "int8")]
 VOCAB = 700
 LIMITS = Limits(tokens=700, logit_rows=700, blocks=130)
 SMALL_KV = KvShape(1, 1, 2, 16, "float32")
@@ -64,12 +66,14 @@ def random_source(rng, outputs, inputs, encoding, scale):
     )
 
 
-def pack(backend, weights, dtype, scale=1.0, quantize_to=None):
+def pack(backend, weights, dtype, scale=1.0, quantize_to=None, floats=()):
     """The same random values for every back end. A list of encodings gives one to each part of a matrix."""
     rng, sources = np.random.default_rng(0), {}
     for weight in weights:
         given = (
-            [dtype if weight.inputs else "float32"] * 2 if not (isinstance(dtype, list) and weight.inputs) else dtype
+            [dtype if weight.inputs and weight not in floats else "float32"] * 2
+            if not (isinstance(dtype, list) and weight.inputs)
+            else dtype
         )
         encodings = [Encoding(each) if isinstance(each, str) else each for each in given]
         sources[weight] = [
@@ -77,7 +81,12 @@ def pack(backend, weights, dtype, scale=1.0, quantize_to=None):
             for index, part in enumerate(weight.parts)
         ]
     layout = WeightLayout(
-        weights, [[quantize_to or each.encoding for each in parts] for parts in sources.values()], backend
+        weights,
+        [
+            [(weight not in floats and quantize_to) or each.encoding for each in parts]
+            for weight, parts in sources.items()
+        ],
+        backend,
     )
     layout.fill(memory := np.zeros(layout.size, np.uint8), sources, lambda end: None)
     return layout.views(memory)
@@ -161,7 +170,7 @@ def test_norm(native, width, output, centred):
 @pytest.mark.parametrize("dtype", [*DTYPES, *QUANTIZED, ["bfloat16", QUANTIZED[4]]], ids=str)
 @pytest.mark.parametrize(("gated", "activation"), [(False, None), (False, "gelu_tanh"), (True, "silu")])
 def test_linear(native, dtype, gated, activation):
-    plans = [step((0, tokens)) for tokens in (1, 2, 3, 4, 5, 6, 7, 13, 131)]
+    plans = [step((0, tokens)) for tokens in (*range(1, 14), 131)]
     for outputs, inputs in [(1, 1), (7, 3), (16, 64), (21, 33), (40, 19), (83, 1901)]:
         parts = (Part("a", outputs), Part("b", outputs if gated else 5))
         table, weight, bias = matrix("table", VOCAB, inputs), Weight(parts, inputs, gated), Weight(parts, gated=gated)
@@ -171,6 +180,45 @@ def test_linear(native, dtype, gated, activation):
                 return ops.linear(ops.embed(table), weight, used, activation)
 
             assert_agrees(native, forward, [table, weight, bias], plans, dtype)
+
+
+def rounding_case(outputs, inputs, gated=False):
+    """The inputs are plain floats, so that both back ends round the very same ones."""
+    table, weight = matrix("table", VOCAB, inputs), Weight((Part("a", outputs), Part("b", outputs)), inputs, gated)
+    return table, weight, lambda ops: ops.linear(ops.embed(table), weight, None, "silu" if gated else None)
+
+
+@pytest.mark.parametrize("encoding", ROUNDING, ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_in_integers(native, encoding, gated):
+    plans = [step((0, tokens)) for tokens in (*range(1, 10), 13, 131)]
+    for outputs, inputs in [(1, 1), (7, 3), (16, 64), (21, 33), (40, 96), (83, 1901), (83, 7680)]:
+        table, weight, forward = rounding_case(outputs, inputs, gated)
+        assert_agrees(native, forward, [table, weight], plans, encoding, floats=[table])
+
+
+@pytest.mark.parametrize("encoding", MIXING, ids=str)
+def test_linear_in_mixed_integers_stays_near_the_product_of_floats(native, encoding):
+    table, weight, forward = rounding_case(83, 224)
+    arguments = (forward, [table, weight], [step((0, 1)), step((0, 29))])
+    assert_agrees(native, *arguments, quantize_to=encoding, floats=[table])
+    assert_agrees(native, lambda ops: ops.embed(table), *arguments[1:], quantize_to=encoding, tolerance=0)
+    exact, rounded = run(native, *arguments), run(native, *arguments, quantize_to=encoding, floats=[table])
+    assert (rounded - exact).std() < exact.std() * {"int4": 0.09, "int8": 0.008}[encoding.dtype]
+
+
+@pytest.mark.parametrize("encoding", [ROUNDING[0], ROUNDING[-1]], ids=str)
+@pytest.mark.parametrize("factor", [0, 1e-42, np.inf, np.nan])
+def test_rounded_inputs_are_finite_exactly_if_the_inputs_are(native, encoding, factor):
+    table, weight, _ = rounding_case(16, 64)
+    got = run(
+        native,
+        lambda ops: ops.linear(ops.scale(ops.embed(table), factor), weight),
+        [table, weight],
+        [step((0, 3))],
+        encoding,
+    )
+    assert (np.isfinite(got) == np.isfinite(factor)).all()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", QUANTIZED[0], QUANTIZED[2]], ids=str)

@@ -9,6 +9,7 @@ Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8"]  # float8 is e
 FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # as files name them
 BITS: dict[Dtype, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "float8": 8}
 BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8}
+BLOCK = 32  # inputs that are mixed and rounded together; half as many are rounded where that doesn't divide a group
 
 
 class Encoding(Struct, frozen=True, array_like=True):
@@ -18,6 +19,11 @@ class Encoding(Struct, frozen=True, array_like=True):
       midpoint  (code - half its range) * scale
       zeros     (code - zero) * scale
       minimums  code * scale + minimum
+
+    By its arithmetic, a product takes its inputs:
+      floats          as they are
+      integers        rounded to 8 bits, in blocks with a scale each
+      mixed_integers  likewise, after a Hadamard transform of each block. The weights are stored transformed too
     """
 
     dtype: Dtype
@@ -25,6 +31,7 @@ class Encoding(Struct, frozen=True, array_like=True):
     scales: Float = "float32"  # the zeros and the minimums too
     shift: Literal["midpoint", "zeros", "minimums"] = "midpoint"
     reordered: bool = False  # the inputs are stored in another order, which brings each group together
+    arithmetic: Literal["floats", "integers", "mixed_integers"] = "floats"
 
     @property
     def numbers_per_group(self) -> int:

@@ -56,7 +56,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(description="seeds the requests that bring no seed", ge=-(2**63), le=2**63 - 1)] = 0
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
-        Meta(description="the KV cache's precision; auto is float16. Weights keep their stored precision"),
+        Meta(description="the KV cache's precision; auto is float16. float32 also keeps quantized products in float32"),
     ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "float16", "bfloat16"],
@@ -98,6 +98,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     crash_report_tokens: Annotated[
         bool, Meta(description="put the failing batch's tokens in crash reports, which `relight replay` needs")
     ] = False
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether integer weights are multiplied as integers."""
+        return self.dtype not in ("float", "float32")
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

@@ -58,7 +58,8 @@ class Planner:
             sources = (
                 self._sources if tensor_parallel_size == 1 else read_sources(model, self._path, config, dummy=True)
             )
-        sizes = measure(settings, config, model, choose_encodings(sources, settings.quantization), self._backend)
+        encodings = choose_encodings(sources, settings.quantization, round_inputs=settings.rounds_inputs)
+        sizes = measure(settings, config, model, encodings, self._backend)
         capacity: Capacity | None = None
         try:
             capacity, notes = plan_capacity(

@@ -42,7 +42,7 @@ def build_engine(launch: Launch, keeper: Keeper, report: Report) -> tuple[Schedu
         sources, encodings = {}, precedent.encodings
     else:
         sources = read_sources(model, Path(launch.path), config, dummy=settings.load_format == "dummy")
-        encodings = choose_encodings(sources, settings.quantization)
+        encodings = choose_encodings(sources, settings.quantization, round_inputs=settings.rounds_inputs)
     sizes = measure(settings, config, model, encodings, backend)
     layout, block_bytes, device_memory = sizes.layout, sizes.block_bytes, backend.device_memory()
 

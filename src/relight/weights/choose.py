@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from relight.backends.ops import Model, Weight
-from relight.config.encoding import Encoding, whole_row
+from relight.config.encoding import BLOCK, Encoding, whole_row
 from relight.config.model.gguf import is_gguf
 from relight.config.model.shape import ModelConfig
 from relight.weights.source import Checkpoint, Source
-
-_GROUP = 32
 
 
 def read_sources(model: Model, path: Path, config: ModelConfig, *, dummy: bool) -> dict[Weight, list[Source]]:
@@ -31,8 +31,17 @@ def read_sources(model: Model, path: Path, config: ModelConfig, *, dummy: bool) 
     return sources
 
 
-def choose_encodings(sources: dict[Weight, list[Source]], quantization: str | None) -> list[list[Encoding]]:
-    return [[_encoding(weight, each.encoding, quantization) for each in parts] for weight, parts in sources.items()]
+def choose_encodings(
+    sources: dict[Weight, list[Source]], quantization: str | None, *, round_inputs: bool
+) -> list[list[Encoding]]:
+    def choose(weight: Weight, stored: Encoding) -> Encoding:
+        encoding = _encoding(weight, stored, quantization)
+        if not (round_inputs and encoding.dtype.startswith("int")) or weight.role == "router":
+            return encoding
+        mixes = not stored.group and (weight.inputs or 1) % BLOCK == 0  # stored codes can't be mixed any more
+        return replace(encoding, arithmetic="mixed_integers" if mixes else "integers")
+
+    return [[choose(weight, each.encoding) for each in parts] for weight, parts in sources.items()]
 
 
 def _encoding(weight: Weight, stored: Encoding, quantization: str | None) -> Encoding:
@@ -41,9 +50,9 @@ def _encoding(weight: Weight, stored: Encoding, quantization: str | None) -> Enc
         return stored
     outermost = weight.role in ("embedding", "head")
     if quantization == "int8" or (quantization == "int4" and outermost):
-        return Encoding("int8", _GROUP, "float16")
+        return Encoding("int8", BLOCK, "float16")
     if quantization == "int4":
-        return Encoding("int4", _GROUP, "float16")
+        return Encoding("int4", BLOCK, "float16")
     if quantization == "fp8" and not outermost:
         return Encoding("float8", whole_row(weight.inputs))
     return stored

@@ -9,6 +9,7 @@ from relight.config.encoding import BITS, Encoding
 
 NOTHING: Bytes = np.empty(0, np.uint8)
 _DTYPES, _SHIFTS = dict(_kernels.Dtype.__members__), dict(_kernels.Shift.__members__)
+_ARITHMETICS = dict(_kernels.Arithmetic.__members__)
 
 
 def padded(width: int) -> int:
@@ -47,6 +48,7 @@ def matrix(piece: Piece) -> _kernels.Matrix:
         encoding.group,
         _DTYPES[encoding.scales],
         _SHIFTS[encoding.shift],
+        _ARITHMETICS[encoding.arithmetic],
         order,
     )
 

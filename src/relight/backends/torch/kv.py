@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from relight.backends.torch.matrices import FLOAT8_LARGEST
+from relight.backends.torch.rounding import FLOAT8_LARGEST
 
 _SCALE_BITS, _SMALLEST_SCALE, _NOT_FINITE, _LARGEST_CODE, _NAN_BYTE = 8, (127 - 20) << 3, 255, 125, 0x7F
 

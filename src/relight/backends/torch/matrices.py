@@ -12,9 +12,8 @@ from torch import Tensor
 
 from relight.backends.interface import Bytes, Piece, Slab
 from relight.backends.ops import Weight
+from relight.backends.torch import rounding
 from relight.config.encoding import BITS, Dtype, Encoding
-
-FLOAT8_LARGEST = 448.0
 
 
 def torch_dtype(dtype: Dtype) -> torch.dtype:
@@ -39,7 +38,8 @@ def pack(into: Piece, part: int, first_output: int, slab: Slab) -> None:
     values = _typed(as_tensor(slab.values.view(np.uint8)), torch_dtype(slab.dtype))
     numbers = [torch.tensor(each) for each in (slab.scales, slab.shifts) if each is not None]
     if encoding.group and not numbers:
-        values, *numbers = _quantize(values.float(), encoding)
+        codes, *numbers = rounding.quantize(values.float(), encoding, torch_dtype(encoding.scales))
+        values = codes.to(torch_dtype(encoding.dtype))
     if (bits := BITS[encoding.dtype]) < 8:
         planes = [np.packbits(values.numpy() >> bit & 1, axis=1, bitorder="little") for bit in range(bits)]
         values = torch.from_numpy(np.concatenate(planes, axis=1))
@@ -57,9 +57,19 @@ class Matrix:
         self._inputs, self._sizes = weight.inputs or 1, _row_bytes(weight.inputs or 1, self._encoding)
         size, memory = weight.outputs * sum(self._sizes), as_tensor(data).to(device)
         self._rows = memory[:size].view(weight.outputs, -1)
-        self._columns = _typed(memory[size:], torch.int32).argsort() if self._encoding.reordered else slice(None)
+        self._order = _typed(memory[size:], torch.int32) if self._encoding.reordered else None
+
+    def apply(self, x: Tensor) -> Tensor:
+        stored_order = x if self._order is None else x[:, self._order]
+        return rounding.rounded_inputs(stored_order, self._encoding) @ self._stored(slice(None)).T
 
     def floats(self, outputs: Tensor | slice = slice(None)) -> Tensor:
+        weights = self._stored(outputs)
+        if self._encoding.arithmetic == "mixed_integers":
+            weights = rounding.mixed(weights, rounding.MIX_INPUTS)
+        return weights if self._order is None else weights[:, self._order.argsort()]
+
+    def _stored(self, outputs: Tensor | slice) -> Tensor:
         encoding, inputs, bits = self._encoding, self._inputs, BITS[self._encoding.dtype]
         if not encoding.group:
             return self._rows[outputs].view(torch_dtype(encoding.dtype)).float()
@@ -74,8 +84,8 @@ class Matrix:
             for each in _typed(numbers, torch_dtype(encoding.scales)).float().chunk(encoding.numbers_per_group, dim=1)
         )
         if encoding.shift == "minimums":
-            return (values * scales + shifts[0])[:, self._columns]
-        return ((values - (shifts[0] if shifts else _midpoint(encoding))) * scales)[:, self._columns]
+            return values * scales + shifts[0]
+        return (values - (shifts[0] if shifts else rounding.midpoint(encoding))) * scales
 
 
 def _row_bytes(inputs: int, encoding: Encoding) -> tuple[int, int]:
@@ -83,26 +93,6 @@ def _row_bytes(inputs: int, encoding: Encoding) -> tuple[int, int]:
     bits = BITS[encoding.dtype]
     numbers = encoding.groups(inputs) * encoding.numbers_per_group * BITS[encoding.scales] // 8
     return numbers, bits * -(-inputs // 8) if bits < 8 else inputs * bits // 8
-
-
-def _midpoint(encoding: Encoding) -> int:
-    return 0 if encoding.dtype == "float8" else 1 << BITS[encoding.dtype] - 1
-
-
-def _quantize(values: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
-    """The nearest codes, and their scales. A group's extreme value takes the code that lies furthest from zero."""
-    inputs, midpoint = values.shape[1], _midpoint(encoding)
-    groups = torch.unflatten(torch.nn.functional.pad(values, (0, -inputs % encoding.group)), 1, (-1, encoding.group))
-    highest, lowest = groups.amax(-1), groups.amin(-1)
-    extremes = torch.where(highest > -lowest, highest, lowest)
-    scales = (extremes / -midpoint if midpoint else extremes.abs() / FLOAT8_LARGEST).to(torch_dtype(encoding.scales))
-    ratios = (groups / torch.where(scales == 0, 1, scales)[..., None]).flatten(1)[:, :inputs]
-    codes = (
-        (ratios + (midpoint + 0.5)).clamp(0, 2 * midpoint - 1)
-        if midpoint
-        else ratios.clamp(-FLOAT8_LARGEST, FLOAT8_LARGEST)
-    )
-    return codes.to(torch_dtype(encoding.dtype)), scales
 
 
 def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -42,7 +42,7 @@ class TorchOps:
     def linear(
         self, x: Tensor, weight: Weight, bias: Weight | None = None, activation: Activation | None = None
     ) -> Tensor:
-        out = torch.cat([x @ piece.floats().T for piece in self._weights[weight]], dim=-1)
+        out = torch.cat([piece.apply(x) for piece in self._weights[weight]], dim=-1)
         if bias:
             out += self._vector(bias)
         if weight.adaptable:

@@ -1,0 +1,35 @@
+# Builds the kernels and their thread pool into a target, for each instruction set of the architecture.
+option(RELIGHT_WERROR "Treat compiler warnings as errors" OFF)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# The compiler must not fuse a multiply and an add on its own: it might do so in one tile shape and not in
+# another, and a token's result would then depend on its batch.
+set(flags -Wall -Wextra -Wshadow -ffp-contract=off $<$<BOOL:${RELIGHT_WERROR}>:-Werror>)
+
+# Compiles the one kernel source for an instruction set; the rest of the arguments are its compiler flags.
+function(add_instruction_set target name)
+  add_library(kernels_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/table.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE RELIGHT_ISA=${name})
+  target_compile_options(kernels_${name} PRIVATE ${flags} ${ARGN})
+  target_link_libraries(${target} PRIVATE kernels_${name})
+  target_compile_definitions(${target} PRIVATE RELIGHT_HAS_${name})
+endfunction()
+
+function(add_kernels target)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/thread_pool.cpp)
+  target_compile_options(${target} PRIVATE ${flags})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  # Portable comes first, so that the linker keeps its copy of any inline function that the sets share.
+  add_instruction_set(${target} portable)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    set(avx2 -mavx2 -mfma -mf16c)
+    add_instruction_set(${target} avx2 ${avx2})
+    add_instruction_set(${target} avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    add_instruction_set(${target} neon -march=armv8.2-a+dotprod)
+  endif()
+endfunction()

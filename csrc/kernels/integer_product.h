@@ -1,0 +1,165 @@
+// Products of integer weights with inputs that are rounded to 8 bits, in blocks of 16 or 32 with a scale each.
+//
+// A block's dot product is exact, and each output sums its blocks from first to last in float32.
+#pragma once
+
+#include "band.h"
+#include "dots.h"
+#include "mixing.h"
+#include "panels.h"
+
+namespace relight::RELIGHT_ISA {
+
+class IntegerProduct {
+ public:
+  static void cut(BandPlan& band) { band.cut(kRows, blocks_of(band.matrix()) * sizeof(Block), kLeastPassRows); }
+
+  // Lays a tile's inputs out as [block][row].
+  static void prepare(const BandPlan& band, int tile) {
+    const Matrix& matrix = band.matrix();
+    const int height = band.height(tile), size = block_size(matrix);
+    const float midpoint = midpoint_of(matrix);
+    for (int row = 0; row < height; ++row) {
+      const float* x = band.input_row(band.tile_start(tile) + row);
+      Block* to = band.tile_inputs<Block>(tile) + row;
+      for (int input = 0; input < matrix.inputs; input += size, to += height) {
+        Vec low = gather(matrix, x, input), high = size > kLanes ? gather(matrix, x, input + kLanes) : Vec{};
+        if (matrix.arithmetic == Arithmetic::kMixedIntegers) mix_block(low, high, kMixInputs);
+        round_block(low, high, midpoint, *to);
+      }
+    }
+  }
+
+  static void run(const BandPlan& band, const Task& task, Scratch&) {
+    Totals totals;
+    for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
+      with_integer_codes(band.matrix().dtype, [&]<class Codes>(Codes) {
+        with_height<kRows>(band.height(tile), [&](auto height) {
+          for (int stream = 0; stream < task.streams; stream += tile_width(height(), kRows)) {
+            compute<Codes, height()>(band, task, stream, tile, totals);
+          }
+        });
+      });
+      band.finish(task, tile, totals);
+    }
+  }
+
+ private:
+  static constexpr int kRows = kTileRows * 2 / 3, kLeastPassRows = 48;
+
+  struct Block {
+    std::int32_t quads[2 * kUnit / 4];  // the inputs, four to a word
+    std::int32_t excess;                // their sum times minus the codes' midpoint
+    float scale, total;                 // the total is their sum times the scale
+  };
+
+  static int block_size(const Matrix& matrix) {
+    return (matrix.group | matrix.inputs) % (2 * kUnit) ? kUnit : 2 * kUnit;
+  }
+  static int blocks_of(const Matrix& matrix) { return ceil_div(matrix.inputs, block_size(matrix)); }
+  static float midpoint_of(const Matrix& matrix) {
+    return with_integer_codes(matrix.dtype, []<class Codes>(Codes) { return Codes::kMidpoint; });
+  }
+
+  static RELIGHT_INLINE Vec gather(const Matrix& matrix, const float* x, int first) {
+    const int count = matrix.inputs - first;
+    if (!matrix.order) return load_first(x + first, count, 0);
+    float lanes[kLanes] = {};
+    for (int i = 0; i < lesser(kLanes, count); ++i) lanes[i] = x[matrix.order[first + i]];
+    return load(lanes);
+  }
+
+  static RELIGHT_INLINE void round_block(Vec low, Vec high, float midpoint, Block& to) {
+    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    const float largest = lane_max(max(max(magnitude(low), magnitude(high)), splat(1e-30f)));
+    const Vec factor = splat(127 / largest), rounder = splat(kRounder);
+    low = low * factor + rounder, high = high * factor + rounder;
+    RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
+      store_bytes(to.quads + i * kRegLanes / 4, bits_as<RegBits>(low.reg[i]));
+      store_bytes(to.quads + (kLanes + i * kRegLanes) / 4, bits_as<RegBits>(high.reg[i]));
+    }
+    const float sum = lane_sum((low - rounder) + (high - rounder));
+    to.scale = largest * (1.0f / 127) + sum * 0;  // an input that isn't finite must spoil it
+    to.total = sum * to.scale;
+    to.excess = sum == sum ? std::int32_t(sum * -midpoint) : 0;
+  }
+
+  // Not inlined: the loop needs every register.
+  template <class Codes, int Height>
+  __attribute__((noinline, flatten)) static void compute(const BandPlan& band, const Task& task, int stream, int tile,
+                                                         Totals& totals) {
+    using Dot = Dots<Codes::kBits>;
+    constexpr int kWidth = tile_width(Height, kRows);
+    const Matrix matrix = band.matrix();
+    const int size = block_size(matrix), blocks = blocks_of(matrix), blocks_in_group = matrix.group / size;
+    const int scale_bytes = kLanes * (matrix.scales == Dtype::kFloat32 ? 4 : 2);
+    const int group_bytes = scale_bytes * (matrix.shift == Shift::kMidpoint ? 1 : 2);
+    const int header_bytes = ceil_div(matrix.inputs, matrix.group) * group_bytes;
+    const auto ahead = band.ahead<kWidth>(task, stream, tile, blocks, header_bytes);
+    const char* panels[kWidth];
+    RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) panels[i] = matrix.panel(task.panels[stream + i]);
+    auto* const sums = totals.of + stream;
+    RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
+      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(sums[i] + row * kLanes, Vec{});
+    }
+
+    const Block* x = band.tile_inputs<Block>(tile);
+    std::ptrdiff_t codes_at = header_bytes, scales_at = 0, fetched = 0;
+    for (int block = 0, left = blocks_in_group; block < blocks; ++block, x += Height, fetched += ahead.step) {
+      RegInts dots[Height][kWidth][kRegs];
+      for_each_sum<Height, kWidth>([&](int row, int i, int r) { dots[row][i][r] = Dot::start(x[row].excess); });
+      const auto add_unit = [&](int unit) __attribute__((always_inline)) {
+        RELIGHT_UNROLL for (int quad = 0; quad < kUnit / 4; ++quad) {
+          typename Dot::Codes codes[kWidth][kRegs];
+          for_each_sum<1, kWidth>([&](int, int i, int r) {
+            const int line = (unit * 4 + quad) * kCacheLine;
+            if (r == 0 && line < 2 * Codes::kUnitBytes) prefetch(ahead.from[i] + fetched + line);
+            codes[i][r] = Dot::ready(Codes::quad(panels[i] + codes_at, quad, r));
+          });
+          for_each_sum<Height, kWidth>([&](int row, int i, int r) {
+            Dot::add(dots[row][i][r], codes[i][r], RegInts{} + x[row].quads[unit * 4 + quad]);
+          });
+        }
+        codes_at += Codes::kUnitBytes;
+      };
+      add_unit(0);
+      if (size > kUnit) add_unit(1);
+
+      Vec scales[kWidth];
+      RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
+        prefetch(ahead.from[i] + fetched + 2 * Codes::kUnitBytes);
+        scales[i] = widen_as(matrix.scales, panels[i] + scales_at);
+      }
+      for_each_sum<Height, kWidth>([&](int row, int i, int r) {
+        float* sum = sums[i] + row * kLanes + r * kRegLanes;
+        const Reg dot = __builtin_convertvector(Dot::end(dots[row][i][r], x[row].excess), Reg);
+        write(sum, multiply_add(dot, scales[i].reg[r] * x[row].scale, read<Reg>(sum)));
+      });
+      if (matrix.shift != Shift::kMidpoint) {
+        for (int i = 0; i < kWidth; ++i)
+          add_shifts(matrix, Codes::kMidpoint, panels[i] + scales_at, scale_bytes, x, Height, sums[i]);
+      }
+      if (--left == 0) left = blocks_in_group, scales_at += group_bytes;
+    }
+  }
+
+  // The dots count from the midpoint, so this adds what the midpoint itself stands for.
+  static RELIGHT_INLINE void add_shifts(const Matrix& matrix, float midpoint, const char* numbers, int scale_bytes,
+                                        const Block* x, int height, float* sums) {
+    const Vec scale = widen_as(matrix.scales, numbers), shift = widen_as(matrix.scales, numbers + scale_bytes);
+    const Vec middle =
+        matrix.shift == Shift::kZeros ? (splat(midpoint) - shift) * scale : multiply_add(splat(midpoint), scale, shift);
+    for (int row = 0; row < height; ++row) {
+      store(sums + row * kLanes, multiply_add(middle, splat(x[row].total), load(sums + row * kLanes)));
+    }
+  }
+
+  template <int Height, int Width, class Use>
+  static RELIGHT_INLINE void for_each_sum(const Use& use) {
+    RELIGHT_UNROLL for (int row = 0; row < Height; ++row) {
+      RELIGHT_UNROLL for (int i = 0; i < Width; ++i) { RELIGHT_UNROLL for (int r = 0; r < kRegs; ++r) use(row, i, r); }
+    }
+  }
+};
+
+}  // namespace relight::RELIGHT_ISA

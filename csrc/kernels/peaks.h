@@ -1,0 +1,56 @@
+// Loops that do nothing but read or compute, to measure what the machine allows.
+#pragma once
+
+#include "dots.h"
+#include "tile.h"
+
+namespace relight::RELIGHT_ISA {
+
+template <class T>
+RELIGHT_INLINE void keep(T value) {
+  asm volatile("" : : "m"(value));
+}
+
+inline double read_memory(ThreadPool& pool, const char* memory, std::size_t bytes) {
+  constexpr std::size_t kStreams = 4, kStreamBytes = 1 << 20, kAheadBytes = 2048;
+  const int tasks = int(bytes / (kStreams * kStreamBytes));
+  pool.for_each(tasks, [&](int task, Scratch&) {
+    const char* start = memory + task * kStreams * kStreamBytes;
+    RegBits seen = {};
+    for (std::size_t at = 0; at < kStreamBytes; at += kCacheLine) {
+      RELIGHT_UNROLL for (std::size_t stream = 0; stream < kStreams; ++stream) {
+        prefetch(start + stream * kStreamBytes + at + kAheadBytes);
+        seen |= read<RegBits>(start + stream * kStreamBytes + at);
+      }
+    }
+    keep(seen);
+  });
+  return double(tasks) * kStreams * kStreamBytes;
+}
+
+inline double compute(ThreadPool& pool, bool integers) {
+  constexpr int kRounds = 50'000, kTasksPerThread = 32;
+  const int tasks = kTasksPerThread * pool.threads();
+  pool.for_each(tasks, [&](int task, Scratch&) {
+    Vec floats[kTileRows];
+    RegInts dots[kTileRows * kRegs];
+    // Unequal sums and changing inputs, or the compiler would work one of them out once for all.
+    RELIGHT_UNROLL for (int i = 0; i < kTileRows; ++i) floats[i] = splat(float(task + i));
+    for (int i = 0; i < kTileRows * kRegs; ++i) dots[i] = RegInts{} + i;
+    if (integers) {
+      const auto codes = Dots<4>::ready(RegBits{} + std::uint32_t(task));
+      for (int round = 0; round < kRounds; ++round) {
+        _Pragma("GCC unroll 24") for (RegInts& dot : dots) Dots<4>::add(dot, codes, dot);
+      }
+    } else {
+      for (int round = 0; round < kRounds; ++round) {
+        RELIGHT_UNROLL for (Vec& sum : floats) add_product(sum, sum, splat(0));
+      }
+    }
+    RELIGHT_UNROLL for (Vec sum : floats) keep(sum);
+    _Pragma("GCC unroll 24") for (RegInts dot : dots) keep(dot);
+  });
+  return 2.0 * tasks * kRounds * kTileRows * kLanes * (integers ? 4 : 1);
+}
+
+}  // namespace relight::RELIGHT_ISA

@@ -1,0 +1,35 @@
+"""Measures the most that this machine's cores can read and compute, which is what bounds a step."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from relight import machine
+from relight.backends.native.backend import NativeBackend
+from relight.engine.segments import Segment
+
+_LEAST_BYTES, _BYTES_PER_THREAD = 768 << 20, 64 << 20  # far more than the caches hold
+_SECONDS = 0.5
+
+
+class Peaks(NamedTuple):
+    bytes_per_second: float
+    float_ops_per_second: float  # a multiply and an add count as two
+    integer_ops_per_second: float
+
+
+def measure_peaks(threads: int | None) -> Peaks:
+    threads = threads or machine.usable_cores()
+    cpu, segment = NativeBackend(threads).cpu, Segment.create("peaks")
+    size = min(max(_LEAST_BYTES, threads * _BYTES_PER_THREAD), machine.available_memory() // 2)
+    segment.grow_in_huge_pages(size, memory := segment.map(size, writable=True))  # as the weights are held
+    memory.fill(1)
+    return Peaks(*map(_best_rate, (partial(cpu.read, memory), partial(cpu.compute, False), partial(cpu.compute, True))))
+
+
+def _best_rate(work: Callable[[], float]) -> float:
+    best, deadline = 0.0, time.perf_counter() + _SECONDS
+    while (started := time.perf_counter()) < deadline:
+        best = max(best, work() / (time.perf_counter() - started))
+    return best
