@@ -21,6 +21,11 @@ struct Task {
   bool wanted[kMostStreams];  // a run that has ended repeats the first one's panel
 };
 
+// In bytes: where a task's first tile prefetches, counted from its panel, how much each tile does, and each step.
+struct Prefetching {
+  int first, share, step;
+};
+
 class BandPlan {
  public:
   BandPlan() = default;
@@ -32,8 +37,9 @@ class BandPlan {
   void cut(int tile_rows, std::size_t row_bytes, int least_pass_rows) {
     row_bytes_ = row_bytes;
     tiles_ = ceil_div(count_, tile_rows);
+    lowest_ = count_ / tiles_, higher_ = count_ % tiles_;
     passes_ = ceil_div(tiles_, greater(least_pass_rows, int(kPassBytes / row_bytes)) / tile_rows);
-    streams_ = greater(tile_width(count_ / tiles_, tile_rows), product_->gated ? 2 : 1);
+    streams_ = greater(tile_width(lowest_, tile_rows), product_->gated ? 2 : 1);
     run_ = ceil_div(matrix().panels, streams_);
   }
 
@@ -45,8 +51,8 @@ class BandPlan {
   int tasks() const { return passes_ * run_; }
   std::size_t prepared_bytes() const { return (count_ * row_bytes_ + kCacheLine - 1) / kCacheLine * kCacheLine; }
 
-  int tile_start(int tile) const { return int(std::int64_t(tile) * count_ / tiles_); }
-  int height(int tile) const { return tile_start(tile + 1) - tile_start(tile); }
+  int tile_start(int tile) const { return tile * lowest_ + lesser(tile, higher_); }
+  int height(int tile) const { return lowest_ + (tile < higher_); }
   const float* input_row(int index) const {
     return x_.row(out_row(index) / (out_.copies / x_.copies)) + band_->x_column;
   }
@@ -69,11 +75,15 @@ class BandPlan {
 
   // A lone tile prefetches just ahead of where it reads, which is `start` bytes into a panel. Several tiles each fetch
   // a share of the next panels, so that memory stays busy throughout. A tile prefetches in `steps` steps.
-  template <int Width>
-  Ahead<Width> ahead(const Task& task, int first_stream, int tile, int steps, int start = 0) const {
+  Prefetching prefetching(const Task& task, int steps, int start = 0) const {
     const int tiles = task.end_tile - task.first_tile, bytes = int(matrix().panel_bytes);
-    Ahead<Width> ahead{{}, ceil_div(bytes, tiles * greater(steps, 1))};
-    const int offset = tiles == 1 ? start + kAheadBytes : bytes + (tile - task.first_tile) * (bytes / tiles);
+    return {tiles == 1 ? start + kAheadBytes : bytes, bytes / tiles, ceil_div(bytes, tiles * greater(steps, 1))};
+  }
+
+  template <int Width>
+  Ahead<Width> ahead(const Task& task, Prefetching how, int first_stream, int tile) const {
+    Ahead<Width> ahead{{}, how.step};
+    const int offset = how.first + (tile - task.first_tile) * how.share;
     for (int i = 0; i < Width; ++i) ahead.from[i] = matrix().panel(task.panels[first_stream + i]) + offset;
     return ahead;
   }
@@ -118,7 +128,8 @@ class BandPlan {
   int count_;
   Rows x_, out_;
   std::size_t row_bytes_;
-  int tiles_, passes_, streams_, run_;
+  int tiles_, lowest_, higher_;  // the first `higher_` tiles have one row more than the rest
+  int passes_, streams_, run_;
 };
 
 }  // namespace relight::RELIGHT_ISA

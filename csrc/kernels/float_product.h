@@ -34,12 +34,13 @@ class FloatProduct {
 
   static void run(const BandPlan& band, const Task& task, Scratch& scratch) {
     if (band.matrix().group) return run_decoded(band, task, scratch);
+    const Prefetching prefetching = band.prefetching(task, band.matrix().inputs / kUnroll);
     Totals totals;
     for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
       with_format(band.matrix().dtype, [&]<class Format>(Format) {
         with_height(band.height(tile), [&](auto height) {
           for (int stream = 0; stream < task.streams; stream += tile_width(height())) {
-            stored_tile<Format, height()>(band, task, stream, tile, totals);
+            stored_tile<Format, height()>(band, task, prefetching, stream, tile, totals);
           }
         });
       });
@@ -54,15 +55,15 @@ class FloatProduct {
 
   // Not inlined: the loop needs every register.
   template <class Format, int Height>
-  __attribute__((noinline)) static void stored_tile(const BandPlan& band, const Task& task, int stream, int tile,
-                                                    Totals& totals) {
+  __attribute__((noinline)) static void stored_tile(const BandPlan& band, const Task& task, Prefetching prefetching,
+                                                    int stream, int tile, Totals& totals) {
     constexpr int kWidth = tile_width(Height);
     const Matrix& matrix = band.matrix();
     const typename Format::Stored* panels[kWidth];
     RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
       panels[i] = reinterpret_cast<const typename Format::Stored*>(matrix.panel(task.panels[stream + i]));
     }
-    const auto ahead = band.ahead<kWidth>(task, stream, tile, matrix.inputs / kUnroll);
+    const auto ahead = band.ahead<kWidth>(task, prefetching, stream, tile);
     Vec sums[Height][kWidth] = {};
     accumulate<Format, 1, Height, true>(sums, band.tile_inputs<float>(tile), panels, matrix.inputs, ahead);
     RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {

@@ -16,27 +16,35 @@ class IntegerProduct {
 
   // Lays a tile's inputs out as [block][row].
   static void prepare(const BandPlan& band, int tile) {
-    const Matrix& matrix = band.matrix();
+    const Matrix matrix = band.matrix();
     const int height = band.height(tile), size = block_size(matrix);
     const float midpoint = midpoint_of(matrix);
-    for (int row = 0; row < height; ++row) {
-      const float* x = band.input_row(band.tile_start(tile) + row);
-      Block* to = band.tile_inputs<Block>(tile) + row;
-      for (int input = 0; input < matrix.inputs; input += size, to += height) {
-        Vec low = gather(matrix, x, input), high = size > kLanes ? gather(matrix, x, input + kLanes) : Vec{};
+    const float* rows[kRows];
+    for (int row = 0; row < height; ++row) rows[row] = band.input_row(band.tile_start(tile) + row);
+    Block* to = band.tile_inputs<Block>(tile);
+    // In two short loops the processor overlaps the rows. In one long one, each would wait on its own results.
+    for (int input = 0; input < matrix.inputs; input += size) {
+      Vec lows[kRows], highs[kRows];
+      float largest[kRows];
+      for (int row = 0; row < height; ++row) {
+        Vec low = gather(matrix, rows[row], input),
+            high = size > kLanes ? gather(matrix, rows[row], input + kLanes) : Vec{};
         if (matrix.arithmetic == Arithmetic::kMixedIntegers) mix_block(low, high, kMixInputs);
-        round_block(low, high, midpoint, *to);
+        lows[row] = low, highs[row] = high, largest[row] = lane_max(max(magnitude(low), magnitude(high)));
       }
+      for (int row = 0; row < height; ++row) round_block(lows[row], highs[row], largest[row], midpoint, *to++);
     }
   }
 
   static void run(const BandPlan& band, const Task& task, Scratch&) {
+    const Layout layout(band.matrix());
+    const Prefetching prefetching = band.prefetching(task, layout.blocks, layout.header_bytes);
     Totals totals;
     for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
       with_integer_codes(band.matrix().dtype, [&]<class Codes>(Codes) {
         with_height<kRows>(band.height(tile), [&](auto height) {
           for (int stream = 0; stream < task.streams; stream += tile_width(height(), kRows)) {
-            compute<Codes, height()>(band, task, stream, tile, totals);
+            compute<Codes, height()>(band, task, layout, prefetching, stream, tile, totals);
           }
         });
       });
@@ -47,10 +55,27 @@ class IntegerProduct {
  private:
   static constexpr int kRows = kTileRows * 2 / 3, kLeastPassRows = 48;
 
+  // The panels whose codes there are registers for.
+  template <int Width>
+  static constexpr int kAtOnce = kRegs == 1 ? Width : 1;
+
   struct Block {
     std::int32_t quads[2 * kUnit / 4];  // the inputs, four to a word
     std::int32_t excess;                // their sum times minus the codes' midpoint
     float scale, total;                 // the total is their sum times the scale
+  };
+
+  struct Layout {
+    explicit Layout(const Matrix& matrix)
+        : two_units(block_size(matrix) > kUnit),
+          blocks(blocks_of(matrix)),
+          blocks_in_group(matrix.group / block_size(matrix)),
+          scale_bytes(kLanes * (matrix.scales == Dtype::kFloat32 ? 4 : 2)),
+          group_bytes(scale_bytes * (matrix.shift == Shift::kMidpoint ? 1 : 2)),
+          header_bytes(ceil_div(matrix.inputs, matrix.group) * group_bytes) {}
+
+    bool two_units;
+    int blocks, blocks_in_group, scale_bytes, group_bytes, header_bytes;
   };
 
   static int block_size(const Matrix& matrix) {
@@ -69,9 +94,9 @@ class IntegerProduct {
     return load(lanes);
   }
 
-  static RELIGHT_INLINE void round_block(Vec low, Vec high, float midpoint, Block& to) {
+  static RELIGHT_INLINE void round_block(Vec low, Vec high, float largest, float midpoint, Block& to) {
     constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    const float largest = lane_max(max(max(magnitude(low), magnitude(high)), splat(1e-30f)));
+    largest = largest > 1e-30f ? largest : 1e-30f;
     const Vec factor = splat(127 / largest), rounder = splat(kRounder);
     low = low * factor + rounder, high = high * factor + rounder;
     RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
@@ -84,62 +109,61 @@ class IntegerProduct {
     to.excess = sum == sum ? std::int32_t(sum * -midpoint) : 0;
   }
 
-  // Not inlined: the loop needs every register.
+  // Not inlined: the loop needs every register. The sums in float32 stay in memory, which each block touches once.
   template <class Codes, int Height>
-  __attribute__((noinline, flatten)) static void compute(const BandPlan& band, const Task& task, int stream, int tile,
+  __attribute__((noinline, flatten)) static void compute(const BandPlan& band, const Task& task, const Layout layout,
+                                                         Prefetching prefetching, int stream, int tile,
                                                          Totals& totals) {
     using Dot = Dots<Codes::kBits>;
     constexpr int kWidth = tile_width(Height, kRows);
     const Matrix matrix = band.matrix();
-    const int size = block_size(matrix), blocks = blocks_of(matrix), blocks_in_group = matrix.group / size;
-    const int scale_bytes = kLanes * (matrix.scales == Dtype::kFloat32 ? 4 : 2);
-    const int group_bytes = scale_bytes * (matrix.shift == Shift::kMidpoint ? 1 : 2);
-    const int header_bytes = ceil_div(matrix.inputs, matrix.group) * group_bytes;
-    const auto ahead = band.ahead<kWidth>(task, stream, tile, blocks, header_bytes);
+    const auto ahead = band.ahead<kWidth>(task, prefetching, stream, tile);
     const char* panels[kWidth];
     RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) panels[i] = matrix.panel(task.panels[stream + i]);
-    auto* const sums = totals.of + stream;
-    RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
-      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(sums[i] + row * kLanes, Vec{});
-    }
+    auto* sums = totals.of + stream;
+    for_each_sum<Height, kWidth>([&](int row, int i, int r) { write(sums[i] + row * kLanes + r * kRegLanes, Reg{}); });
 
     const Block* x = band.tile_inputs<Block>(tile);
-    std::ptrdiff_t codes_at = header_bytes, scales_at = 0, fetched = 0;
-    for (int block = 0, left = blocks_in_group; block < blocks; ++block, x += Height, fetched += ahead.step) {
+    std::ptrdiff_t codes_at = layout.header_bytes, scales_at = 0, fetched = 0;
+    for (int block = 0, left = layout.blocks_in_group; block < layout.blocks;
+         ++block, x += Height, fetched += ahead.step) {
+      pin(x), pin(sums);
+      for (int byte = 0; byte < ahead.step; byte += kCacheLine) {
+        RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) prefetch(ahead.from[i] + fetched + byte);
+      }
+      RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) __builtin_prefetch(panels[i] + scales_at + kCacheLine);
       RegInts dots[Height][kWidth][kRegs];
       for_each_sum<Height, kWidth>([&](int row, int i, int r) { dots[row][i][r] = Dot::start(x[row].excess); });
-      const auto add_unit = [&](int unit) __attribute__((always_inline)) {
+      const auto add_unit = [&](int unit) {
+        const char* units[kWidth];
+        RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) pin(units[i] = panels[i] + codes_at);
         RELIGHT_UNROLL for (int quad = 0; quad < kUnit / 4; ++quad) {
-          typename Dot::Codes codes[kWidth][kRegs];
-          for_each_sum<1, kWidth>([&](int, int i, int r) {
-            const int line = (unit * 4 + quad) * kCacheLine;
-            if (r == 0 && line < 2 * Codes::kUnitBytes) prefetch(ahead.from[i] + fetched + line);
-            codes[i][r] = Dot::ready(Codes::quad(panels[i] + codes_at, quad, r));
-          });
-          for_each_sum<Height, kWidth>([&](int row, int i, int r) {
-            Dot::add(dots[row][i][r], codes[i][r], RegInts{} + x[row].quads[unit * 4 + quad]);
-          });
+          RELIGHT_UNROLL for (int first = 0; first < kWidth; first += kAtOnce<kWidth>) {
+            typename Dot::Codes codes[kAtOnce<kWidth>][kRegs];
+            for_each_sum<1, kAtOnce<kWidth>>(
+                [&](int, int i, int r) { codes[i][r] = Dot::ready(Codes::quad(units[first + i], quad, r)); });
+            for_each_sum<Height, kAtOnce<kWidth>>([&](int row, int i, int r) {
+              Dot::add(dots[row][first + i][r], codes[i][r], RegInts{} + x[row].quads[unit * 4 + quad]);
+            });
+          }
         }
         codes_at += Codes::kUnitBytes;
       };
       add_unit(0);
-      if (size > kUnit) add_unit(1);
+      if (layout.two_units) add_unit(1);
 
       Vec scales[kWidth];
-      RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
-        prefetch(ahead.from[i] + fetched + 2 * Codes::kUnitBytes);
-        scales[i] = widen_as(matrix.scales, panels[i] + scales_at);
-      }
+      RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) scales[i] = widen_as(matrix.scales, panels[i] + scales_at);
       for_each_sum<Height, kWidth>([&](int row, int i, int r) {
         float* sum = sums[i] + row * kLanes + r * kRegLanes;
         const Reg dot = __builtin_convertvector(Dot::end(dots[row][i][r], x[row].excess), Reg);
         write(sum, multiply_add(dot, scales[i].reg[r] * x[row].scale, read<Reg>(sum)));
       });
-      if (matrix.shift != Shift::kMidpoint) {
-        for (int i = 0; i < kWidth; ++i)
-          add_shifts(matrix, Codes::kMidpoint, panels[i] + scales_at, scale_bytes, x, Height, sums[i]);
+      for (int i = 0; i < kWidth && matrix.shift != Shift::kMidpoint; ++i) {
+        add_shifts(matrix, Codes::kMidpoint, matrix.panel(task.panels[stream + i]) + scales_at, layout.scale_bytes, x,
+                   Height, sums[i]);
       }
-      if (--left == 0) left = blocks_in_group, scales_at += group_bytes;
+      if (--left == 0) left = layout.blocks_in_group, scales_at += layout.group_bytes;
     }
   }
 

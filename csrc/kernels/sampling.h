@@ -29,6 +29,16 @@ inline float finite_peak(const float* logits, int vocab) {
   return lane_max(highest) + lane_sum(zeros);
 }
 
+// Calls use(id) for each value that is at least `bar`, which may rise meanwhile. Most vectors have none.
+template <class Use>
+RELIGHT_INLINE void for_each_from(const float* values, int vocab, const float& bar, const Use& use) {
+  for (int first = 0; first < vocab; first += kLanes) {
+    for (unsigned bits = lanes_from(load(values + first), bar); bits; bits &= bits - 1) {
+      if (const int id = first + __builtin_ctz(bits); id < vocab) use(id);
+    }
+  }
+}
+
 // Leaves the `count` best values at the start of `best`, the worst of them last.
 inline void select_best(const float* values, int vocab, int count, Candidate* best) {
   int held = 0;
@@ -38,11 +48,11 @@ inline void select_best(const float* values, int vocab, int count, Candidate* be
     held = count;
     bar = best[count - 1].value;
   };
-  for (int id = 0; id < vocab; ++id) {
-    if (values[id] <= bar) continue;
+  for_each_from(values, vocab, bar, [&](int id) {
+    if (values[id] == bar) return;
     best[held++] = {values[id], id};
     if (held == 2 * count + 64) trim();
-  }
+  });
   trim();
 }
 
@@ -109,9 +119,9 @@ inline int sample_row(const float* logits, int vocab, const Sampling& how, Scrat
     peak = finite_peak(logits, vocab);
   }
   if (how.temperature == 0) {
-    int id = 0;
-    while (logits[id] != peak) ++id;
-    return id;
+    int first = vocab;
+    for_each_from(logits, vocab, peak, [&](int id) { first = lesser(first, id); });
+    return first;
   }
 
   // The filters each raise a floor on the weight, so tokens that tie stay or go together.
@@ -124,11 +134,11 @@ inline int sample_row(const float* logits, int vocab, const Sampling& how, Scrat
   }
   int count = 0;
   double mass = 0;
-  for (int id = 0; id < vocab; ++id) {
-    if (weights[id] < floor || weights[id] == 0) continue;
+  for_each_from(weights, vocab, floor, [&](int id) {
+    if (weights[id] == 0) return;
     candidates[count++] = {weights[id], id};
     mass += weights[id];
-  }
+  });
   if (how.top_p < 1) {
     // Weights below this can't add up to the share that is cut, so they need no ranking.
     const auto hopeless = float((1 - how.top_p) * mass / count / 2);

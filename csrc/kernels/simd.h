@@ -67,6 +67,12 @@ RELIGHT_INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Hides a pointer's origin. GCC would work out each address that follows from it before the loop, and spill them.
+template <class T>
+RELIGHT_INLINE void pin(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
 template <class To, class From>
 RELIGHT_INLINE To bits_as(From value) {
   static_assert(sizeof(To) == sizeof(From));
@@ -194,9 +200,27 @@ RELIGHT_INLINE float lane_max(Vec v) {
   return reduce(v, [](Reg a, Reg b) { return a > b ? a : b; });
 }
 
+// A bit for each lane that is at least `bar`.
+RELIGHT_INLINE unsigned lanes_from(Vec v, float bar) {
+  unsigned bits = 0;
+  RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
+#if defined(RELIGHT_AVX512)
+    bits = _mm512_cmp_ps_mask(v.reg[i], fill(bar), _CMP_GE_OQ);
+#elif defined(RELIGHT_AVX2)
+    bits |= unsigned(_mm256_movemask_ps(Reg(v.reg[i] >= bar))) << i * kRegLanes;
+#else
+    RELIGHT_UNROLL for (int lane = 0; lane < kRegLanes; ++lane) bits |= unsigned(v.reg[i][lane] >= bar)
+                                                                        << (i * kRegLanes + lane);
+#endif
+  }
+  return bits;
+}
+
 // The lowest byte of each lane.
 RELIGHT_INLINE void store_bytes(void* to, RegBits words) {
-#if defined(RELIGHT_AVX2)
+#if defined(RELIGHT_AVX512)
+  const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(words));
+#elif defined(RELIGHT_AVX2)
   const __m256i low = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0C080400));
   const auto bytes =
       _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));

@@ -19,6 +19,7 @@ class Part(NamedTuple):
     stacked: tuple[int, int] | None = None  # the tensor stacks experts: this one, of so many
     transposed: bool = False  # it is stored as [inputs, outputs]
     plus_one: bool = False  # it is stored less one
+    values: bool = False  # its outputs are attention's values
 
     @property
     def module(self) -> str:

@@ -61,7 +61,7 @@ class SharedKvStore:
     def prepare(self, block: int) -> None:
         if block >= self._backed:
             backed = min(len(self._blocks), block + 1 + _GROWTH_BYTES // self._stride)
-            self._segment.grow(backed * self._stride)
+            self._segment.grow_in_huge_pages(backed * self._stride, self._blocks)
             self._backed = backed
         self._blocks[block, _CHECKSUM] = 0
 

@@ -56,12 +56,15 @@ class Segment:
 
     def grow_in_huge_pages(self, size: int, mapping: Bytes) -> None:
         """Like grow, where the kernel allows. Huge pages are far quicker to fill, to map again and to stream."""
-        for start in range(self.size, size, HUGE_PAGE):
+        while sys.platform == "linux" and self.size < size:
+            start = self.size // HUGE_PAGE * HUGE_PAGE
+            if start + HUGE_PAGE > mapping.nbytes:
+                break
             self.resize(start + HUGE_PAGE)
-            if sys.platform == "linux":
-                os.posix_fallocate(self.descriptor, start, 1)  # the kernel won't collapse an empty range
-                if _libc.madvise(mapping.ctypes.data + start, HUGE_PAGE, _MADV_COLLAPSE) != 0:
-                    os.posix_fallocate(self.descriptor, start, HUGE_PAGE)
+            os.posix_fallocate(self.descriptor, start, 1)  # the kernel won't collapse an empty range
+            if _libc.madvise(mapping.ctypes.data + start, HUGE_PAGE, _MADV_COLLAPSE) != 0:
+                os.posix_fallocate(self.descriptor, start, HUGE_PAGE)
+        self.grow(size)
 
     def resize(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)

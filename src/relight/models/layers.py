@@ -83,7 +83,8 @@ def self_attention(
     """With the separate q_proj, k_proj and v_proj that most families have."""
     name, hidden, dim = f"model.layers.{layer}.self_attn", config.hidden_size, config.head_dim
     queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
-    parts = [matrix(f"{name}.q_proj", queries), matrix(f"{name}.k_proj", keys), matrix(f"{name}.v_proj", keys)]
+    values = Part(f"{name}.v_proj.weight", keys, values=True)
+    parts = [matrix(f"{name}.q_proj", queries), matrix(f"{name}.k_proj", keys), values]
     return Attention(
         config,
         layer,

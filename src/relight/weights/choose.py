@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from relight.backends.ops import Model, Weight
+from relight.backends.ops import Model, Part, Weight
 from relight.config.encoding import BLOCK, Encoding, whole_row
 from relight.config.model.gguf import is_gguf
 from relight.config.model.shape import ModelConfig
@@ -34,25 +34,28 @@ def read_sources(model: Model, path: Path, config: ModelConfig, *, dummy: bool) 
 def choose_encodings(
     sources: dict[Weight, list[Source]], quantization: str | None, *, round_inputs: bool
 ) -> list[list[Encoding]]:
-    def choose(weight: Weight, stored: Encoding) -> Encoding:
-        encoding = _encoding(weight, stored, quantization)
+    def choose(weight: Weight, part: Part, stored: Encoding) -> Encoding:
+        encoding = _encoding(weight, part, stored, quantization)
         if not (round_inputs and encoding.dtype.startswith("int")) or weight.role == "router":
             return encoding
         mixes = not stored.group and (weight.inputs or 1) % BLOCK == 0  # stored codes can't be mixed any more
         return replace(encoding, arithmetic="mixed_integers" if mixes else "integers")
 
-    return [[choose(weight, each.encoding) for each in parts] for weight, parts in sources.items()]
+    return [[choose(weight, part, each.encoding) for part, each in zip(weight.parts, parts, strict=True)] for weight, parts in sources.items()]
 
 
-def _encoding(weight: Weight, stored: Encoding, quantization: str | None) -> Encoding:
-    """Errors in a router change which experts run, and those in the vocabulary's matrices reach the logits unmixed."""
+def _encoding(weight: Weight, part: Part, stored: Encoding, quantization: str | None) -> Encoding:
+    """Errors in a router change which experts run, and those in the vocabulary's matrices reach the logits unmixed.
+
+    Attention's values take a few percent of the weights and cause a quarter of the error, so they get twice the bits.
+    """
     if stored.group or not weight.inputs or weight.role == "router":
         return stored
     outermost = weight.role in ("embedding", "head")
-    if quantization == "int8" or (quantization == "int4" and outermost):
-        return Encoding("int8", BLOCK, "float16")
     if quantization == "int4":
-        return Encoding("int4", BLOCK, "float16")
+        return Encoding("int8" if outermost or part.values else "int4", BLOCK, "float16")
+    if quantization == "int8" and not part.values:
+        return Encoding("int8", BLOCK, "float16")
     if quantization == "fp8" and not outermost:
         return Encoding("float8", whole_row(weight.inputs))
     return stored
