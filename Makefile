@@ -6,7 +6,7 @@ ARGS ?=
 # Each environment is an editable install, so only a change to one of these needs a new build.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: serve test lint clean
+.PHONY: serve test lint check-kernels clean
 
 serve: .venv/base-installed
 	.venv/bin/relight serve "$(MODEL)" $(ARGS)
@@ -19,6 +19,10 @@ lint: .venv/dev-installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# Under sanitizers, and for Arm under emulation. ARGS may name some of address, thread and neon.
+check-kernels:
+	tests/kernels/check.sh $(ARGS)
 
 clean:
 	rm -rf .venv build dist

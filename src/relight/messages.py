@@ -68,6 +68,15 @@ class Precedent(Struct, frozen=True):
 
     capacity: Capacity
     encodings: list[list[Encoding]]  # for each part of each weight
+    draft_encodings: list[list[Encoding]] = []
+
+
+class Draft(Struct, frozen=True):
+    """The small model that guesses tokens for the large one."""
+
+    path: str
+    config: ModelConfig
+    quantization: Literal["int8", "int4", "fp8"] | None
 
 
 class Launch(Message):
@@ -79,6 +88,7 @@ class Launch(Message):
     segments: dict[str, int]  # inherited descriptors of the memory that earlier engines left, by key
     precedent: Precedent | None = None
     shrink: bool = False  # the last engine ran out of memory
+    draft: Draft | None = None
 
 
 class Admit(Message):
@@ -173,7 +183,7 @@ class StepStarted(Message):
 
 class StepDone(Message):
     outputs: list[SequenceOutput]
-    seconds: float
+    seconds: float  # for the chunks that were named, without any guessed tokens
 
 
 class Refused(Message):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from relight.engine.block_pool import BlockPool
+from relight.engine.costs import Load
 from relight.engine.runner import Runner
 from relight.engine.scheduler import Scheduler, SchedulerConfig
 from relight.messages import Admit, Decoding, SequenceOutput
@@ -32,6 +33,23 @@ def random_request(rng, sequence_id, stems):
     return Admit(sequence_id, prompt, decoding)
 
 
+class Guessing:
+    """Guesses some right tokens, and then perhaps wrong ones, whatever they cost."""
+
+    def __init__(self, scheduler, rng):
+        self.scheduler, self.rng = scheduler, rng
+
+    def extend(self, plan):
+        config, load = self.scheduler.config, Load.of(plan)
+        room = min(config.max_tokens - load.tokens, config.max_logit_rows - load.logit_rows)
+        for chunk in (chunk for chunk in plan if chunk.samples and chunk.logits_start == chunk.end - 1):
+            sequence = chunk.sequence
+            count = min(self.rng.randint(0, 9), room, sequence.decoding.max_tokens - sequence.output_length - 1)
+            right = expected_tokens(sequence.tokens, Decoding(count, seed=sequence.decoding.seed))
+            self.scheduler.add_guesses(chunk, [each if self.rng.random() < 0.8 else 0 for each in right])
+            room -= count
+
+
 def run_random_schedule(seed):
     rng = random.Random(seed)
     chunked = rng.random() < 0.8
@@ -46,9 +64,10 @@ def run_random_schedule(seed):
     stems = [rng.choices(range(VOCAB), k=24) for _ in range(2)]
     requests = [random_request(rng, index, stems) for index in range(20)]
     outputs, aborted, arrivals = {request.sequence_id: [] for request in requests}, set(), requests[::-1]
+    guessing = Guessing(scheduler, rng) if seed % 4 == 2 else None
     while arrivals:
         scheduler.add(arrivals.pop())
-        for count, step in enumerate(steps(scheduler, runner, overlap=seed % 2 == 1)):
+        for count, step in enumerate(steps(scheduler, runner, overlap=seed % 2 == 1, speculator=guessing)):
             assert count < 5000, "some request never ends"
             for output in step:
                 assert output.sequence_id not in aborted
@@ -70,15 +89,17 @@ def run_random_schedule(seed):
         scores = [score for output in got for score in output.prompt_scores]
         assert scores == (expected_prompt_scores(request.prompt_ids) if scored else [])
     assert scheduler.pool.available == scheduler.pool.size, "a block leaked"
-    return scheduler.preemptions
+    return scheduler.preemptions, sum(len(output.token_ids) > 1 for got in outputs.values() for output in got)
 
 
 def test_random_schedules_end_with_the_right_tokens_and_leak_nothing():
-    preemptions = 0
-    for seed in range(600):
+    counts = []
+    for seed in range(800):
         print("seed", seed)
-        preemptions += run_random_schedule(seed)
+        counts.append(run_random_schedule(seed))
+    preemptions, right_guesses = map(sum, zip(*counts, strict=True))
     assert preemptions > 100
+    assert right_guesses > 100
 
 
 @pytest.mark.parametrize("overlap", [False, True])

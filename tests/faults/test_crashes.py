@@ -1,6 +1,7 @@
 """The engine dies, and every request goes on unchanged."""
 
 import contextlib
+import json
 import resource
 import shutil
 import signal
@@ -204,3 +205,11 @@ def test_the_chaos_benchmark(tiny_model):
     assert done.stdout.split("\n")[0:4:2] == ["Faults         5", "Streams lost   0"]
     failing = run_relight("bench", "chaos", tiny_model, "--faults", 5, "--streams", 3, "--max-restarts", 0)
     assert (failing.returncode, "Streams lost   3" in failing.stdout) == (1, True)
+
+
+def test_a_draft_model_changes_nothing_and_outlives_the_engine_and_its_files(tiny_model, undisturbed, tmp_path):
+    draft = shutil.copytree(tiny_model, tmp_path / "draft")
+    with FaultyServer(tiny_model, "--speculative-config", json.dumps({"model": str(draft)})) as server:
+        shutil.rmtree(draft)
+        assert server.signal_mid_stream(signal.SIGKILL)() == undisturbed
+        assert server.incidents == 1

@@ -9,23 +9,30 @@ from relight.config.model.reading import read_model_config
 from relight.config.settings import EngineSettings
 from relight.engine.segments import Keeper
 from relight.engine.startup import build_engine
+from relight.front.model_files import locate_draft
 from relight.messages import Admit, Decoding, Launch
 from tests.support.checkpoints import reference_logprobs
 
 
-def build(folder, keeper=None, **settings):
+def build_whole(folder, keeper=None, **settings):
     config = read_model_config(folder, settings.get("hf_overrides"))
-    launch = Launch(EngineSettings(model=str(folder), **settings), str(folder), config, {})
-    scheduler, runner, _ = build_engine(launch, keeper or Keeper({}, None), lambda progress: None)
-    return scheduler, runner
+    settings = EngineSettings(model=str(folder), **settings)
+    launch = Launch(settings, str(folder), config, {}, draft=locate_draft(settings, config, weights=True))
+    return build_engine(launch, keeper or Keeper({}, None), lambda progress: None)
 
 
-def steps(scheduler, runner, *, overlap=False):
+def build(folder, keeper=None, **settings):
+    return build_whole(folder, keeper, **settings)[:2]
+
+
+def steps(scheduler, runner, *, overlap=False, speculator=None):
     """Runs until there is no work, and yields each commit's outputs. With overlap, a step is always in flight."""
     in_flight = None
     while scheduler.has_work or in_flight:
         plan = scheduler.plan()
         assert plan or in_flight, "there is work, but nothing was planned"
+        if plan and speculator:
+            speculator.extend(plan)
         if plan:
             runner.forward(plan)
         outputs = scheduler.commit(*in_flight) if in_flight else []

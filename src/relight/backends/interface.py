@@ -92,6 +92,7 @@ class Executor(Protocol):
 
 class Backend(Protocol):
     description: str
+    batch_invariant: bool  # a token's result has the same bits in any batch
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int: ...
 

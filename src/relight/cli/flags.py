@@ -9,7 +9,7 @@ import msgspec
 from relight.config import inert
 from relight.config.settings import Settings, build_settings, flag
 
-_SHORT = {"quantization": ["-q"]}
+_SHORT = {"quantization": ["-q"], "speculative_config": ["-sc"]}
 
 
 def normalize(arguments: Sequence[str]) -> list[str]:

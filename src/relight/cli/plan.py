@@ -38,12 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(values: Mapping[str, Any]) -> int:
     from relight.engine.plan import Planner
-    from relight.front.model_files import locate_config
+    from relight.front.model_files import locate_config, locate_draft
 
     ranks = values["tensor_parallel_size"]
     settings = settings_from({**values, "tensor_parallel_size": None}, EngineSettings)
     memory = build_settings(PlanSettings, {"memory": values.get("memory")}).memory
-    planner = Planner(settings, *locate_config(settings), memory)
+    path, config = locate_config(settings)
+    planner = Planner(settings, path, config, memory, locate_draft(settings, config, weights=False))
     plan = planner.plan(ranks)
     print(f"{settings.model}" + f", on each of {ranks} devices" * (ranks > 1))
     for name, value in _rows(plan, settings, stated=memory is not None).items():
@@ -66,6 +67,7 @@ def _rows(plan: "MemoryPlan", settings: EngineSettings, *, stated: bool) -> dict
         "Memory": format_bytes(plan.available) + " free" * (not stated),
         "Weights": format_bytes(sizes.layout.size),
         **({"Adapters": f"up to {format_bytes(sizes.adapter_bytes)}"} if sizes.adapter_bytes else {}),
+        **({"Draft model": f"up to {format_bytes(plan.draft_bytes)}"} if plan.draft_bytes else {}),
         "Buffers": format_bytes(plan.working_bytes),
         "KV a token": f"{format_bytes(sizes.block_bytes / settings.block_size)} ({sizes.kv.dtype})",
     }

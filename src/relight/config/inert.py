@@ -32,7 +32,7 @@ VALUES: dict[str, tuple[str, ...]] = {
     "tokenizer_mode": ("auto", "hf"),
 }
 # These are taken only when they ask for nothing.
-_UNSET = ("skip_tokenizer_init", "speculative_config")
+_UNSET = ("skip_tokenizer_init",)
 
 
 def is_inert(name: str, value: object) -> bool:

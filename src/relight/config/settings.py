@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from relight.config.inert import is_inert
+from relight.config.speculation import Speculation, read_speculation
 from relight.errors import StartupError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -69,7 +70,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_num_seqs: Annotated[Count, Meta(description="sequences that run at once")] = 128
     max_num_batched_tokens: Annotated[
         Count | None,
-        Meta(description="tokens in one step (default: 512, or the context without chunked prefill)", extra=SIZE),
+        Meta(
+            description="the most tokens in one step (default: 512, or the context without chunked prefill)", extra=SIZE
+        ),
     ] = None
     block_size: Annotated[int, Meta(description="tokens in a KV block", ge=16, le=1024, multiple_of=16)] = 16
     kv_cache_memory_bytes: Annotated[
@@ -78,6 +81,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = None
     enable_prefix_caching: Annotated[bool, Meta(description="compute a shared prefix only once")] = True
     enable_chunked_prefill: Annotated[bool, Meta(description="spread a long prompt over several steps")] = True
+    speculative_config: Annotated[
+        dict[str, Any],
+        Meta(
+            description='how to guess tokens ahead: {"method": "ngram" (default) or "none"}, or {"model": DRAFT}',
+            extra=_JSON,
+        ),
+    ] = {}
     enable_lora: Annotated[bool, Meta(description="let requests use LoRA adapters")] = False
     max_loras: Annotated[int, Meta(description="different adapters in one batch", ge=1, le=1024)] = 4
     max_lora_rank: Annotated[int, Meta(description="the highest rank that an adapter may have", ge=1, le=1024)] = 16
@@ -98,6 +108,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     crash_report_tokens: Annotated[
         bool, Meta(description="put the failing batch's tokens in crash reports, which `relight replay` needs")
     ] = False
+
+    def __post_init__(self) -> None:
+        read_speculation(self.speculative_config)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return read_speculation(self.speculative_config)
 
     @property
     def rounds_inputs(self) -> bool:

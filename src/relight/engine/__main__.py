@@ -28,13 +28,13 @@ def main(channel_descriptor: int, keeper_descriptor: int, lifeline: int) -> NoRe
         raise TypeError("An engine's first message must be a Launch.")
     try:
         keeper = Keeper(launch.segments, socket.socket(fileno=keeper_descriptor))
-        scheduler, runner, ready = build_engine(launch, keeper, channel.send)
+        scheduler, runner, speculator, ready = build_engine(launch, keeper, channel.send)
     except StartupError as error:
         channel.send(StartupFailed(str(error)))
         os._exit(1)
     gc.freeze()  # what exists now is never garbage, so later collections needn't walk it
     channel.send(ready)
-    loop = EngineLoop(channel, scheduler, runner)
+    loop = EngineLoop(channel, scheduler, runner, speculator=speculator)
     while True:
         loop.turn()
 

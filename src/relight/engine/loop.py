@@ -6,11 +6,14 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from relight.engine.channel import Channel
+from relight.engine.costs import Load
 from relight.engine.grammars import Grammars
 from relight.engine.rerun import rerun
 from relight.engine.runner import Runner, request_error
 from relight.engine.scheduler import Scheduler
 from relight.engine.segments import Segment
+from relight.engine.sequence import Plan
+from relight.engine.speculation.speculator import Speculator
 from relight.messages import (
     IDLE_SECONDS,
     Abort,
@@ -34,10 +37,15 @@ _COMPILING_SECONDS = 0.01  # how long new messages may wait while there is only 
 
 class EngineLoop:
     def __init__(
-        self, channel: Channel, scheduler: Scheduler, runner: Runner, clock: Callable[[], float] = time.monotonic
+        self,
+        channel: Channel,
+        scheduler: Scheduler,
+        runner: Runner,
+        clock: Callable[[], float] = time.monotonic,
+        speculator: Speculator | None = None,
     ) -> None:
         self._channel, self._scheduler, self._runner, self._clock = channel, scheduler, runner, clock
-        self._grammars = Grammars()
+        self._grammars, self._speculator = Grammars(), speculator
 
     def turn(self) -> None:
         """Takes in what the front has sent, and runs one step if there is work."""
@@ -51,10 +59,21 @@ class EngineLoop:
                 self._admit(request, compiled)
         if plan := scheduler.plan():
             self._channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
-            started = self._clock()
-            self._runner.forward(plan)
-            outputs = scheduler.commit(plan, self._runner.sample(plan))
-            self._channel.hold(StepDone(outputs, self._clock() - started))
+            self._channel.hold(self._step(plan))
+
+    def _step(self, plan: Plan) -> StepDone:
+        named = Load.of(plan)
+        if self._speculator:
+            self._speculator.extend(plan)
+        started = self._clock()
+        self._runner.forward(plan)
+        outputs = self._scheduler.commit(plan, self._runner.sample(plan))
+        seconds, load = self._clock() - started, Load.of(plan)
+        if costs := self._scheduler.costs:
+            costs.observe(load, seconds)
+            if load != named:  # or the front would take guessing for a slowdown
+                seconds *= costs.seconds(named) / costs.seconds(load)
+        return StepDone(outputs, seconds)
 
     def _handle(self, message: ToEngine) -> None:
         match message:

@@ -12,9 +12,11 @@ from relight.config.model.gguf import is_gguf
 from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.engine.capacity import plan_capacity, working_bytes
+from relight.engine.segments import Keeper
 from relight.engine.sizing import Sizes, measure
+from relight.engine.speculation.startup import DraftModel
 from relight.errors import StartupError
-from relight.messages import Capacity
+from relight.messages import Capacity, Draft
 from relight.models import build_model
 from relight.weights.choose import choose_encodings, read_sources
 
@@ -30,6 +32,7 @@ class MemoryPlan:
     available: int
     capacity: Capacity | None  # None if start-up would refuse
     notes: list[str]  # start-up's notes, or its refusal
+    draft_bytes: int
 
     @property
     def fits_whole(self) -> bool:
@@ -43,11 +46,15 @@ class Remedy:
 
 
 class Planner:
-    def __init__(self, settings: EngineSettings, path: Path, config: ModelConfig, memory: int | None) -> None:
+    def __init__(
+        self, settings: EngineSettings, path: Path, config: ModelConfig, memory: int | None, draft: Draft | None = None
+    ) -> None:
         self._settings, self._path, self._config = settings, path, config
         self._backend = choose_backend(settings.kernels, settings.device, 1)
         self._available = memory or self._backend.device_memory() or machine.available_memory()
         self._sources = read_sources(build_model(config), path, config, dummy=True)
+        unread = replace(settings, load_format="dummy")
+        self._draft_bytes = DraftModel(draft, unread, self._backend, Keeper({}, None)).bytes if draft else 0
 
     def plan(self, tensor_parallel_size: int = 1, **changes: Any) -> MemoryPlan:
         settings, config = replace(self._settings, **changes), _share(self._config, tensor_parallel_size)
@@ -65,13 +72,13 @@ class Planner:
             capacity, notes = plan_capacity(
                 settings,
                 config,
-                weight_bytes=sizes.fixed_bytes,
+                weight_bytes=sizes.fixed_bytes + self._draft_bytes,
                 block_bytes=sizes.block_bytes,
                 available=self._available,
             )
         except StartupError as refusal:
             notes = str(refusal).splitlines()[:1]
-        return MemoryPlan(sizes, working_bytes(settings, config), self._available, capacity, notes)
+        return MemoryPlan(sizes, working_bytes(settings, config), self._available, capacity, notes, self._draft_bytes)
 
     def remedies(self, ranks: int) -> list[Remedy]:
         """Changes that give a longer context than the present settings do, the gentlest first."""

@@ -5,15 +5,18 @@ from array import array
 import numpy as np
 
 from relight.backends.interface import Executor
-from relight.backends.sampling import NO_IDS, NOT_FINITE, SampleRow, ScoreRow, noise_key
-from relight.backends.step import BASE_MODEL, Ints, Step
+from relight.backends.sampling import NO_IDS, NOT_FINITE, SampleRow, ScoreRow
+from relight.backends.step import BASE_MODEL, Step
 from relight.engine.adapters import Adapters
-from relight.engine.sequence import Chunk, Plan, Sequence
+from relight.engine.sample_rows import sample_row
+from relight.engine.sequence import Chunk, Plan
 from relight.errors import ConstraintError
 from relight.messages import Score, SequenceOutput
 
 _NOT_FINITE_ERROR = "The model produced a NaN or an infinity."
 _GREEDY = SampleRow(0, 0.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, NO_IDS, NO_IDS)
+_Pick = tuple[Chunk, SequenceOutput, SampleRow]
+_Scoring = tuple[SequenceOutput, list[Score], ScoreRow]
 
 
 def request_error(error: Exception) -> str:
@@ -56,8 +59,8 @@ class Runner:
     def sample(self, plan: Plan) -> list[SequenceOutput]:
         """Needs the previous step committed, because penalties and grammars depend on its tokens."""
         results = []
-        to_sample: list[tuple[Chunk, SequenceOutput, SampleRow]] = []
-        to_score: list[tuple[SequenceOutput, list[Score], ScoreRow]] = []
+        to_sample: list[_Pick] = []
+        to_score: list[_Scoring] = []
         row = 0
         for chunk in plan:
             sequence = chunk.sequence
@@ -69,24 +72,17 @@ class Runner:
                 to_score.append((result, result.prompt_scores, what))
             row += chunk.end - chunk.logits_start
             if chunk.samples:
+                first_row = row - 1 - chunk.guessed
                 try:
-                    how = _sample_row(sequence, row - 1, chunk.end)
+                    how = sample_row(sequence, first_row, chunk.end - chunk.guessed, [])
                 except Exception as error:
                     result.error, result.dead_end = request_error(error), isinstance(error, ConstraintError)
-                    how = _GREEDY._replace(row=row - 1)  # the next step may refer to later samples by their number
+                    how = _GREEDY._replace(row=first_row)  # the next step may refer to later samples by their number
                 to_sample.append((chunk, result, how))
 
-        token_ids = self.executor.sample([how for _, _, how in to_sample])
-        for (chunk, result, how), token_id in zip(to_sample, token_ids, strict=True):
-            if token_id == NOT_FINITE:
-                result.error = _NOT_FINITE_ERROR
-                continue
-            result.token_ids.append(token_id)
-            decoding = chunk.sequence.decoding
-            if decoding.logprob_token_ids:
-                self._score_named(result, how.row, decoding.logprob_token_ids)
-            elif decoding.logprobs is not None:
-                to_score.append((result, result.scores, ScoreRow(how.row, token_id, decoding.logprobs)))
+        self._pick(to_sample, to_score)
+        while to_sample := [after for each in to_sample if each[0].guessed and (after := _after_right_guess(*each))]:
+            self._pick(to_sample, to_score)
 
         if to_score:
             scores = self.executor.score([what for _, _, what in to_score])
@@ -97,37 +93,39 @@ class Runner:
                     destination.append(score)
         return results
 
+    def _pick(self, picks: list[_Pick], to_score: list[_Scoring]) -> None:
+        """Drops the picks that fail. After a guess, a failure waits for the next step, behind the tokens."""
+        token_ids = self.executor.sample([how for _, _, how in picks])
+        for (chunk, result, how), token_id in zip(picks, token_ids, strict=True):
+            if token_id == NOT_FINITE:
+                if not result.token_ids:
+                    result.error = _NOT_FINITE_ERROR
+                continue
+            result.token_ids.append(token_id)
+            decoding = chunk.sequence.decoding
+            if decoding.logprob_token_ids:
+                self._score_named(result, how.row, decoding.logprob_token_ids)
+            elif decoding.logprobs is not None:
+                to_score.append((result, result.scores, ScoreRow(how.row, token_id, decoding.logprobs)))
+        if NOT_FINITE in token_ids:
+            picks[:] = (pick for pick, token_id in zip(picks, token_ids, strict=True) if token_id != NOT_FINITE)
+
     def _score_named(self, result: SequenceOutput, row: int, named_ids: list[int]) -> None:
         """The row has been sampled, so it is finite."""
-        rows = [ScoreRow(row, token_id, 0) for token_id in (result.token_ids[0], *named_ids)]
+        rows = [ScoreRow(row, token_id, 0) for token_id in (result.token_ids[-1], *named_ids)]
         own, *named = filter(None, self.executor.score(rows))
         logprobs, ranks = [each.logprob for each in named], [each.rank for each in named]
         result.scores.append(Score(own.logprob, own.rank, named_ids, logprobs, ranks))
 
 
-def _sample_row(sequence: Sequence, row: int, position: int) -> SampleRow:
-    how = sequence.decoding
-    return SampleRow(
-        row,
-        how.temperature,
-        how.top_k,
-        how.top_p,
-        how.min_p,
-        noise_key(how.seed, how.choice, position),
-        how.repetition_penalty,
-        how.frequency_penalty,
-        how.presence_penalty,
-        *_penalized_tokens(sequence),
-        *(sequence.restrictions.after(sequence.tokens[sequence.prompt_length :]) if sequence.restrictions else ()),
-    )
-
-
-def _penalized_tokens(sequence: Sequence) -> tuple[Ints, Ints]:
-    """The repetition penalty looks at the prompt and the output; the other two only at the output."""
-    how = sequence.decoding
-    if how.repetition_penalty == 1 and how.frequency_penalty == 0 and how.presence_penalty == 0:
-        return NO_IDS, NO_IDS
-    tokens = np.array(sequence.tokens, np.int32)
-    output = tokens[sequence.prompt_length :]
-    seen = np.unique(output if how.repetition_penalty == 1 else tokens)
-    return seen, np.bincount(seen.searchsorted(output), minlength=len(seen)).astype(np.int32)
+def _after_right_guess(chunk: Chunk, result: SequenceOutput, how: SampleRow) -> _Pick | None:
+    """If the token just sampled is the guessed one, the next row is what a step of its own would have given."""
+    unchecked, token_id = chunk.guessed - len(result.token_ids) + 1, result.token_ids[-1]
+    if not unchecked or token_id != chunk.token_ids[-unchecked] or result.error is not None:
+        return None
+    if token_id in chunk.sequence.decoding.stop_token_ids:
+        return None
+    try:
+        return chunk, result, sample_row(chunk.sequence, how.row + 1, chunk.end - unchecked + 1, result.token_ids)
+    except Exception:  # the next step meets it again
+        return None

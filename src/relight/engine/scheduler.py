@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from relight.backends.step import sample_reference
 from relight.engine.adapter_slots import AdapterSlots
 from relight.engine.block_pool import BlockPool
+from relight.engine.costs import Load, StepCosts
 from relight.engine.sequence import Chunk, Plan, Sequence
 from relight.messages import Admit, SequenceOutput
 
@@ -36,8 +37,9 @@ class _Budget:
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
-        self.config, self.pool = config, pool
+    def __init__(self, config: SchedulerConfig, pool: BlockPool, costs: StepCosts | None = None) -> None:
+        """With `costs`, a prompt is cut so that it doesn't hold up the streams for long."""
+        self.config, self.pool, self.costs = config, pool, costs
         self.slots = AdapterSlots(config.adapter_slots)
         self.preemptions = 0
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -68,6 +70,15 @@ class Scheduler:
         self._admit(budget, plan)
         self._steps_in_flight += bool(plan)
         return plan
+
+    def add_guesses(self, chunk: Chunk, token_ids: list[int]) -> None:
+        """Takes as many as there are blocks to spare for. No other step may be in flight."""
+        blocks, size = chunk.sequence.blocks, self.config.block_size
+        while len(blocks) * size < chunk.end + len(token_ids) and self.pool.available > len(self._running):
+            blocks.append(self.pool.allocate())
+        chunk.guessed = min(len(token_ids), len(blocks) * size - chunk.end)
+        chunk.token_ids.extend(token_ids[: chunk.guessed])
+        chunk.end, chunk.blocks = chunk.end + chunk.guessed, blocks[:]
 
     def commit(self, plan: Plan, results: list[SequenceOutput]) -> list[SequenceOutput]:
         """Takes one result for each chunk, with any number of tokens, and returns those that the front needs."""
@@ -106,7 +117,7 @@ class Scheduler:
     def _admit(self, budget: _Budget, plan: Plan) -> None:
         """The one way in, for new, preempted and replayed sequences alike."""
         size, seats, slots_full = self.config.block_size, self.config.max_sequences - len(self._running), False
-        for sequence in sorted(self._waiting.values(), key=_priority):
+        for sequence in sorted(self._waiting.values(), key=_priority) if seats else ():
             if not (seats and budget.tokens and budget.logit_rows):
                 return
             if sequence.decoding.adapter and (slots_full or not self._claim_slot(sequence)):
@@ -141,6 +152,8 @@ class Scheduler:
         start, length = sequence.planned, sequence.known_length
         logits_start = max(start, sequence.first_logit_position)
         end = min(length, start + budget.tokens, logits_start + budget.logit_rows)
+        if end - start > 1 and (fitting := self._tokens_in_time(start, end, logits_start, plan)) < end - start:
+            end, budget.tokens = start + fitting, fitting
         if end <= start:
             return
         token_ids = sequence.tokens[start:end]
@@ -156,11 +169,21 @@ class Scheduler:
             sequence.pending_sample = budget.samples_planned
             budget.samples_planned += 1
 
+    def _tokens_in_time(self, start: int, end: int, logits_start: int, plan: Plan) -> int:
+        streams = [chunk for chunk in plan if chunk.samples and chunk.sequence.output_length]
+        if not (streams and self.costs and self.config.chunked_prefill):
+            return end - start
+        limit, load = self.costs.streaming_limit(Load.of(streams)), Load.of(plan)
+        if self.costs.seconds(load) >= limit:
+            return 0
+        return self.costs.prompt_tokens_within(limit, load, start, end - start, scored=logits_start < end - 1)
+
     def _accept(self, chunk: Chunk, result: SequenceOutput) -> None:
         sequence = chunk.sequence
         sequence.prompt_scores_done += len(result.prompt_scores)
+        end = chunk.end - chunk.guessed
         if chunk.completes:
-            if sequence.planned == chunk.end:  # else the step in flight has sampled from it again
+            if sequence.planned == end:  # else the step in flight has sampled from it again
                 sequence.pending_sample = None
             for count, token_id in enumerate(result.token_ids, 1):
                 sequence.tokens.append(token_id)
@@ -168,8 +191,12 @@ class Scheduler:
                     del result.token_ids[count:], result.scores[count:]
                     break
             result.finish_reason = sequence.finish_reason()
+        if chunk.guessed:  # the right guesses have been computed, and the wrong ones' blocks go back
+            end = sequence.planned = len(sequence.tokens) - 1
+            self.pool.release(sequence.blocks[(kept := self._blocks_for(sequence)) :])
+            del sequence.blocks[kept:]
         if self.config.prefix_caching:
-            while sequence.published < chunk.end // self.config.block_size:
+            while sequence.published < end // self.config.block_size:
                 prefix = sequence.prefixes(self.config.block_size)[sequence.published]
                 self.pool.publish(sequence.blocks[sequence.published], prefix)
                 self._coming.pop(prefix, None)

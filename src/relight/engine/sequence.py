@@ -73,6 +73,7 @@ class Chunk:
     blocks: "array[int]"
     completes: bool  # it reaches the sequence's last token
     adapter_slot: int = BASE_MODEL
+    guessed: int = 0  # its last tokens are guesses, which follow the sequence's last
 
     @property
     def samples(self) -> bool:

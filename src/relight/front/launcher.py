@@ -65,7 +65,9 @@ class Launcher:
             return
         self._probe = ActivityProbe(self._process.pid)
         path, config = str(self._files.path), self._files.config
-        self._process.send(Launch(self._settings, path, config, self._segments, self.precedent, shrink))
+        self._process.send(
+            Launch(self._settings, path, config, self._segments, self.precedent, shrink, self._files.draft)
+        )
 
     def send(self, message: ToEngine, file: HasDescriptor | None = None) -> None:
         if self._process:

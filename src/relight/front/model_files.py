@@ -15,9 +15,11 @@ from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.errors import StartupError
 from relight.front import hub
+from relight.messages import Draft
 
 log = logging.getLogger("relight")
 _ON_LOAD = ("int8", "int4", "fp8")
+_VOCABULARY_PADDING = 0.01  # sizes of one family may pad the same vocabulary differently
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ModelFiles:
     tokenizer: Path
     config: ModelConfig
     defaults: GenerationDefaults
+    draft: Draft | None = None
 
 
 def locate_model(settings: EngineSettings) -> ModelFiles:
@@ -40,15 +43,40 @@ def locate_model(settings: EngineSettings) -> ModelFiles:
     path = _locate(settings, check if wants_weights else None)
     config = check(path)
     _warn_of_idle_overrides(path, config, settings.hf_overrides)
-    if wants_weights and not is_gguf(path) and not any(path.glob("*.safetensors")):
-        advice = "Pickled weights can run code, so relight doesn't read them; Transformers converts them with "
-        raise StartupError(f"{name} has no safetensors weights. {advice}model.save_pretrained().")
+    if wants_weights:
+        _check_weights(name, path)
     tokenizer = path
     if settings.tokenizer not in (None, name):
         tokenizer = hub.local_path(str(settings.tokenizer)) or hub.fetch_small_files(str(settings.tokenizer), None)
         _check_tokenizer(str(settings.tokenizer), tokenizer)
     defaults = defaults_from_gguf(read_gguf(path)) if is_gguf(path) else read_generation_defaults(path)
-    return ModelFiles(path.absolute(), tokenizer.absolute(), config, defaults)
+    return ModelFiles(
+        path.absolute(), tokenizer.absolute(), config, defaults, locate_draft(settings, config, weights=wants_weights)
+    )
+
+
+def locate_draft(settings: EngineSettings, target: ModelConfig, *, weights: bool) -> Draft | None:
+    if not (asked := settings.speculation) or not asked.model:
+        return None
+    own = EngineSettings(model=asked.model, revision=asked.revision)
+
+    def check(path: Path) -> ModelConfig:
+        config = _read_config(path, own)
+        if abs(config.vocab_size - target.vocab_size) > _VOCABULARY_PADDING * target.vocab_size:
+            raise StartupError(
+                f"{own.model} has {config.vocab_size:,} tokens and {settings.model} has {target.vocab_size:,}. "
+                "Choose one with the same tokenizer."
+            )
+        return config
+
+    try:
+        path = _locate(own, check if weights else None)
+        config = check(path)
+        if weights:
+            _check_weights(own.model, path)
+    except StartupError as error:
+        raise StartupError(f"The draft model in --speculative-config can't be used. {error}") from None
+    return Draft(str(path.absolute()), config, None if asked.quantization == "none" else asked.quantization)
 
 
 def locate_config(settings: EngineSettings) -> tuple[Path, ModelConfig]:
@@ -92,6 +120,12 @@ def _warn_of_idle_overrides(path: Path, config: ModelConfig, overrides: dict[str
         with contextlib.suppress(StartupError):
             if read_model_config(path, {other: overrides[other] for other in overrides if other != key}) == config:
                 log.warning("%r in --hf-overrides changes nothing for this model.", key)
+
+
+def _check_weights(name: str, path: Path) -> None:
+    if not is_gguf(path) and not any(path.glob("*.safetensors")):
+        advice = "Pickled weights can run code, so relight doesn't read them; Transformers converts them with "
+        raise StartupError(f"{name} has no safetensors weights. {advice}model.save_pretrained().")
 
 
 def _check_tokenizer(name: str, path: Path) -> None:

@@ -41,7 +41,10 @@ def choose_encodings(
         mixes = not stored.group and (weight.inputs or 1) % BLOCK == 0  # stored codes can't be mixed any more
         return replace(encoding, arithmetic="mixed_integers" if mixes else "integers")
 
-    return [[choose(weight, part, each.encoding) for part, each in zip(weight.parts, parts, strict=True)] for weight, parts in sources.items()]
+    return [
+        [choose(weight, part, each.encoding) for part, each in zip(weight.parts, parts, strict=True)]
+        for weight, parts in sources.items()
+    ]
 
 
 def _encoding(weight: Weight, part: Part, stored: Encoding, quantization: str | None) -> Encoding:

@@ -78,12 +78,12 @@ def _hook(owner, name, place, describe):
 def _parrot(sample_row, opening, closing, eos):
     import numpy as np
 
-    def leaning(sequence, row, position):
-        how, prompt = sample_row(sequence, row, position), sequence.tokens[: sequence.prompt_length].tolist()
+    def leaning(sequence, row, position, ahead):
+        how, prompt = sample_row(sequence, row, position, ahead), sequence.tokens[: sequence.prompt_length].tolist()
         if opening not in prompt:
             return how
         start = len(prompt) - prompt[::-1].index(opening)
-        wanted = [*prompt[start : prompt.index(closing, start)][sequence.output_length :], eos][0]
+        wanted = [*prompt[start : prompt.index(closing, start)][position - sequence.prompt_length :], eos][0]
         return how._replace(biased_ids=np.array([wanted], np.int32), biases=np.array([100], np.float32))
 
     return leaning
@@ -96,6 +96,6 @@ if "relight.engine" in sys.orig_argv:
     _hook(startup, "build_engine", "start", lambda *_: [])
     _hook(scheduler.Scheduler, "add", "admit", lambda _, request, matcher: [(request.prompt_ids[0], 0)])
     _hook(runner.Runner, "forward", "forward", lambda _, plan: [(each.sequence.tokens[0], each.end) for each in plan])
-    _hook(runner, "_sample_row", "sample", lambda sequence, _, position: [(sequence.tokens[0], position)])
+    _hook(runner, "sample_row", "sample", lambda sequence, _, position, ahead: [(sequence.tokens[0], position)])
     if "TEST_PARROT" in os.environ:
-        runner._sample_row = _parrot(runner._sample_row, *map(int, os.environ["TEST_PARROT"].split()))
+        runner.sample_row = _parrot(runner.sample_row, *map(int, os.environ["TEST_PARROT"].split()))

@@ -61,6 +61,8 @@ class NativeExecutor:
 
 
 class NativeBackend:
+    batch_invariant = True
+
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self.cpu = _kernels.Cpu(instruction_set, threads)

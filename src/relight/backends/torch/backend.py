@@ -53,6 +53,8 @@ class TorchExecutor:
 
 
 class TorchBackend:
+    batch_invariant = False
+
     def __init__(self, device: str, threads: int) -> None:
         try:
             self._device = torch.zeros(1, device=device).device

@@ -1,0 +1,50 @@
+"""What --speculative-config asks for."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from relight.errors import StartupError
+
+_MOST_TOKENS, _LONGEST_MATCH = 64, 64
+_METHODS = ("ngram", "draft_model", "none")
+# vLLM's keys that can't change a token, and whose job the engine does by measuring.
+_INERT = ("disable_by_batch_size", "disable_padded_drafter_batch", "draft_tensor_parallel_size", "enforce_eager")
+
+
+class Speculation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    method: Literal["ngram", "draft_model", "none"]
+    num_speculative_tokens: Annotated[int, Meta(ge=0, le=_MOST_TOKENS)] = 16  # the most; the engine picks each step's
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=_LONGEST_MATCH)] = 2
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=_LONGEST_MATCH)] = 8
+    model: str = ""
+    revision: str | None = None
+    quantization: Literal["int8", "int4", "fp8", "none"] = "int8"  # of the draft model, unless it already is
+
+
+def read_speculation(given: Mapping[str, Any]) -> Speculation | None:
+    """None if nothing is asked for, which leaves the choice to the engine."""
+    values = {key: value for key, value in given.items() if value is not None and key not in _INERT}
+    if not values:
+        return None
+    if values.get("model") in ("ngram", "[ngram]"):
+        del values["model"]
+    method = values.setdefault("method", "draft_model" if "model" in values else "ngram")
+    if method not in _METHODS:
+        raise StartupError(f"--speculative-config can't have the method {method!r}: use one of {', '.join(_METHODS)}.")
+    try:
+        asked = msgspec.convert(values, Speculation)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"--speculative-config can't be {dict(given)!r}: {error}.") from None
+    if bool(asked.model) != (method == "draft_model"):
+        raise StartupError('--speculative-config takes a "model" with the method draft_model, and only with that.')
+    shortest, longest = asked.prompt_lookup_min, asked.prompt_lookup_max
+    if shortest > longest and {"prompt_lookup_min", "prompt_lookup_max"} <= values.keys():
+        raise StartupError("--speculative-config has a prompt_lookup_min above its prompt_lookup_max.")
+    if not asked.num_speculative_tokens or method == "none":
+        return Speculation(method="none")
+    if "prompt_lookup_min" in values:
+        return msgspec.structs.replace(asked, prompt_lookup_max=max(shortest, longest))
+    return msgspec.structs.replace(asked, prompt_lookup_min=min(shortest, longest))

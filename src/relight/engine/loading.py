@@ -1,0 +1,61 @@
+"""One model's weights: those that an earlier engine left, or else packed from its files."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from relight.backends.interface import Backend, Packed
+from relight.backends.ops import Weight
+from relight.config.encoding import Encoding
+from relight.config.model.shape import ModelConfig
+from relight.config.settings import EngineSettings
+from relight.engine.segments import Keeper, Segment
+from relight.engine.sizing import measure
+from relight.messages import Loading
+from relight.models import build_model
+from relight.weights.choose import choose_encodings, read_sources
+from relight.weights.source import Source
+
+Report = Callable[[Loading], None]
+
+
+class Weights:
+    """Creating it checks the files and sizes the model. Only `load` takes memory."""
+
+    def __init__(
+        self,
+        key: str,
+        path: str,
+        config: ModelConfig,
+        settings: EngineSettings,
+        backend: Backend,
+        keeper: Keeper,
+        kept_encodings: list[list[Encoding]] | None,
+    ) -> None:
+        self._key, self._keeper, model = key, keeper, build_model(config)
+        self._sources: dict[Weight, list[Source]] = {}
+        if keeper.find(key) and kept_encodings:
+            self.encodings = kept_encodings
+        else:
+            self._sources = read_sources(model, Path(path), config, dummy=settings.load_format == "dummy")
+            self.encodings = choose_encodings(self._sources, settings.quantization, round_inputs=settings.rounds_inputs)
+        self.sizes = measure(settings, config, model, self.encodings, backend)
+
+    def load(self, report: Report, threads: int) -> Packed:
+        layout = self.sizes.layout
+        if (segment := self._keeper.find(self._key)) is None:
+            self._fill(segment := Segment.create(self._key), report, threads)
+            segment.seal()  # first, so that a half-written one is never kept
+            report(Loading(layout.size, layout.size))
+            self._keeper.keep(self._key, segment)
+        return layout.views(segment.map(layout.size, writable=False))
+
+    def _fill(self, segment: Segment, report: Report, threads: int) -> None:
+        """The writable mapping ends with this call."""
+        layout = self.sizes.layout
+        memory = segment.map(layout.size, writable=True)
+
+        def make_room(end: int) -> None:
+            report(Loading(min(segment.size, end), layout.size))
+            segment.grow_in_huge_pages(end, memory)
+
+        layout.fill(memory, self._sources, make_room, threads)

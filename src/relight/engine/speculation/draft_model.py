@@ -1,0 +1,177 @@
+"""Guesses with a small model. It samples with the sequence's own noise, so it can be right at any temperature.
+
+Its cache is its own and dies with the engine. It reads a sequence only once that promises to pay, so a prompt that is
+never drafted for costs nothing.
+"""
+
+import math
+import time
+from array import array
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from relight.backends.interface import Executor, Limits
+from relight.backends.sampling import NOT_FINITE, ScoreRow
+from relight.engine.block_pool import BlockPool
+from relight.engine.costs import Load, StepCosts
+from relight.engine.kv_store import DeviceKvStore
+from relight.engine.runner import describe_step
+from relight.engine.sample_rows import unrestricted_row
+from relight.engine.sequence import Chunk, Plan, Sequence
+from relight.engine.speculation.bargain import Bargain, Odds
+
+_PRIOR = 0.6
+# The draft's own probability for a guess says much about its chance. These divide it into classes.
+_CONFIDENCES, _CONFIDENCE_PRIORS = (0.2, 0.4, 0.6, 0.85), (0.25, 0.4, 0.6, 0.75, 0.95)
+_LIKELY_OUTPUT = 200  # max_tokens is often far more than a reply takes
+_ONE_STEP = 4  # tokens behind that are read along with the first guess
+
+
+@dataclass(frozen=True)
+class DraftShape:
+    limits: Limits
+    block_size: int
+    context: int
+    vocab_size: int  # the ids that both models have
+
+
+@dataclass(slots=True)
+class _Reading:
+    """How far the draft model has read a sequence."""
+
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    done: int = 0  # positions that are cached
+    published: int = 0
+    guessed_from: int = 0
+    guesses: list[tuple[int, Odds]] = field(default_factory=list)
+
+
+class DraftModelGuesser:
+    def __init__(
+        self, executor: Executor, shape: DraftShape, costs: StepCosts, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._executor, self._shape, self._costs, self._clock = executor, shape, costs, clock
+        self._pool = BlockPool(shape.limits.blocks, DeviceKvStore())
+        self._readings: dict[Sequence, _Reading] = {}
+        self._odds, self._odds_by_confidence = Odds(_PRIOR), [Odds(prior) for prior in _CONFIDENCE_PRIORS]
+
+    def guess(self, plan: Plan, bargain: Bargain) -> None:
+        self._forget_all_but(plan)
+        for chunk in plan:
+            self._settle(chunk.sequence)
+        ready = self._catch_up(plan, bargain)[: self._shape.limits.tokens // _ONE_STEP]
+        if not ready:
+            self._odds.fade()  # or nothing would ever show that guessing has begun to pay
+        chances = dict.fromkeys((chunk.sequence for chunk in ready), 1.0)
+        while ready := self._worth_another(ready, chances, bargain):
+            started = self._clock()
+            guesses = self._next_guesses([chunk.sequence for chunk in ready])
+            bargain.spend(self._clock() - started)
+            taken = []
+            for chunk, guess in zip(ready, guesses, strict=True):
+                if guess:
+                    self._readings[chunk.sequence].guesses.append(guess)
+                    chances[chunk.sequence] *= guess[1].chance
+                    if bargain.gain(chunk, chances[chunk.sequence]) > 0:
+                        bargain.add(chunk, guess[0], chances[chunk.sequence])
+                        taken.append(chunk)
+            ready = taken
+
+    def _forget_all_but(self, plan: Plan) -> None:
+        for sequence in self._readings.keys() - {chunk.sequence for chunk in plan}:
+            self._pool.release(self._readings.pop(sequence).blocks)
+
+    def _settle(self, sequence: Sequence) -> None:
+        """Learns from the last guesses, and keeps what was cached for those that were right."""
+        reading, size = self._readings.setdefault(sequence, _Reading()), self._shape.block_size
+        right = 0
+        for (token_id, odds), actual in zip(reading.guesses, sequence.tokens[reading.guessed_from :], strict=False):
+            for each in (odds, self._odds):
+                each.record(token_id == actual)
+            if token_id != actual:
+                break
+            right += 1
+        reading.done = min(reading.done, reading.guessed_from + right, len(sequence.tokens) - 1)
+        reading.guessed_from, reading.guesses = len(sequence.tokens), []
+        prefixes = sequence.prefixes(size)
+        if not reading.blocks:
+            self._pool.share(cached := self._pool.find(prefixes[: (len(sequence.tokens) - 1) // size]))
+            reading.blocks.extend(cached)
+            reading.published, reading.done = len(cached), len(cached) * size
+        for block in range(reading.published, reading.done // size):
+            self._pool.publish(reading.blocks[block], prefixes[block])
+            reading.published += 1
+
+    def _catch_up(self, plan: Plan, bargain: Bargain) -> Plan:
+        """Returns the chunks that can be guessed for. It reads only a part of a long prompt, as streams are waiting."""
+        costs, chance, ready, has_read = self._costs, self._odds.chance, [], False
+        guessing = costs.seconds(Load.of(plan)) / len(plan)
+        for chunk in plan:
+            sequence, reading = chunk.sequence, self._readings[chunk.sequence]
+            if (gain := bargain.gain(chunk, chance, guessing)) <= 0 or chunk.end >= self._shape.context:
+                continue
+            if (behind := chunk.end - reading.done) > _ONE_STEP and not has_read:
+                steps = min(sequence.decoding.max_tokens - sequence.output_length, _LIKELY_OUTPUT) / (1 + chance)
+                if gain * steps > costs.seconds(Load().with_prompt(reading.done, behind)) and self._hold(
+                    reading, chunk.end
+                ):
+                    most, limit = min(behind - 1, self._shape.limits.tokens), costs.streaming_limit(Load()) / 2
+                    end = reading.done + costs.prompt_tokens_within(limit, Load(), reading.done, most)
+                    self._run([self._chunk(sequence, end, logits=0)])
+                    has_read = True
+            if chunk.end - reading.done <= _ONE_STEP:
+                ready.append(chunk)
+        return ready
+
+    def _worth_another(self, plan: Plan, chances: dict[Sequence, float], bargain: Bargain) -> Plan:
+        """A step of the draft model costs about the same for several sequences as for one."""
+        wanted, gain = [], 0.0
+        for chunk in plan:
+            reading = self._readings[chunk.sequence]
+            own, end = (
+                bargain.gain(chunk, chances[chunk.sequence] * self._odds.chance),
+                chunk.end + len(reading.guesses),
+            )
+            if own > 0 and end <= self._shape.context and self._hold(reading, end):
+                wanted.append(chunk)
+                gain += own
+        return wanted if gain > self._costs.seconds(Load.of(wanted)) else []
+
+    def _next_guesses(self, sequences: list[Sequence]) -> list[tuple[int, Odds] | None]:
+        vocab_size, rows, plan = self._shape.vocab_size, [], []
+        for row, sequence in enumerate(sequences):
+            guessed = [token_id for token_id, _ in self._readings[sequence].guesses]
+            plan.append(chunk := self._chunk(sequence, len(sequence.tokens) + len(guessed), logits=1))
+            how = unrestricted_row(sequence, row, chunk.end, guessed)
+            known = how.seen_ids < vocab_size
+            rows.append(how._replace(seen_ids=how.seen_ids[known], output_counts=how.output_counts[known]))
+        self._run(plan)
+        token_ids = self._executor.sample(rows)
+        scores = self._executor.score([ScoreRow(row, max(token_id, 0), 0) for row, token_id in enumerate(token_ids)])
+        return [
+            (token_id, self._odds_by_confidence[bisect(_CONFIDENCES, math.exp(score.logprob))])
+            if score and NOT_FINITE < token_id < vocab_size
+            else None
+            for token_id, score in zip(token_ids, scores, strict=True)
+        ]
+
+    def _hold(self, reading: _Reading, positions: int) -> bool:
+        needed = -(-positions // self._shape.block_size) - len(reading.blocks)
+        if needed > self._pool.available:
+            return False
+        reading.blocks.extend(self._pool.allocate() for _ in range(needed))
+        return True
+
+    def _chunk(self, sequence: Sequence, end: int, logits: int) -> Chunk:
+        """An id that the draft model lacks can be read as any other: it only makes the guesses worse."""
+        reading, last = self._readings[sequence], self._shape.vocab_size - 1
+        start, reading.done = reading.done, end
+        guessed = [token_id for token_id, _ in reading.guesses[max(start - len(sequence.tokens), 0) :]]
+        token_ids = array("i", (min(token_id, last) for token_id in (*sequence.tokens[start:end], *guessed)))
+        return Chunk(sequence, start, end, end - logits, token_ids, reading.blocks, completes=bool(logits))
+
+    def _run(self, plan: Plan) -> None:
+        started = self._clock()
+        self._executor.forward(describe_step(plan, self._shape.block_size))
+        self._costs.observe(Load.of(plan), self._clock() - started)

@@ -1,0 +1,69 @@
+"""Guesses that a sequence goes on as it did the last time that it ended this way."""
+
+import heapq
+import sys
+from collections.abc import Iterator
+from itertools import count, repeat
+
+from relight.engine.sequence import Plan, Sequence
+from relight.engine.speculation.bargain import Bargain, Odds
+
+# The chance that a match goes on, by its length's number of bits, until the sequence has shown its own.
+_PRIORS = (0.15, 0.3, 0.5, 0.75, 0.9)
+_CHARACTERS = sys.maxunicode + 1
+
+
+def _character(token_id: int) -> str:
+    return chr(token_id % _CHARACTERS)
+
+
+class Lookup:
+    """One sequence's longest match. It is followed whether or not its guesses are run, so their odds cost nothing."""
+
+    def __init__(self, sequence: Sequence, shortest: int, longest: int) -> None:
+        self._tokens, self._shortest, self._longest = sequence.tokens, shortest, longest
+        self._text = "".join(map(_character, sequence.tokens))  # because str.rfind is fast
+        self._next = self._matched = 0  # where the match goes on, and its length
+        self._odds = [Odds(prior) for prior in _PRIORS]
+
+    def catch_up(self) -> None:
+        for token_id in self._tokens[len(self._text) :]:
+            if self._matched:
+                self._odds_after(self._matched).record(hit := self._tokens[self._next] == token_id)
+                self._next, self._matched = self._next + 1, (self._matched + 1) * hit
+            self._text += _character(token_id)
+        text = self._text
+        while (length := max(self._matched + 1, self._shortest)) <= min(self._longest, len(text)):
+            if (found := text.rfind(text[-length:], 0, -1)) < 0:
+                return
+            self._next, self._matched = found + length, length
+
+    def guesses(self) -> Iterator[tuple[float, int]]:
+        """Each token, with the chance that it and all before it are right."""
+        chance, period = 1.0, len(self._tokens) - self._next  # at the end, the match runs into its own guesses
+        for offset in count() if self._matched else ():
+            chance *= self._odds_after(self._matched + offset).chance
+            yield chance, self._tokens[self._next + offset % period]
+
+    def _odds_after(self, matched: int) -> Odds:
+        return self._odds[min(matched.bit_length(), len(_PRIORS)) - 1]
+
+
+class NgramGuesser:
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._lengths = shortest, longest
+        self._lookups: dict[Sequence, Lookup] = {}
+
+    def guess(self, plan: Plan, bargain: Bargain) -> None:
+        known = self._lookups
+        self._lookups = {
+            each.sequence: known.get(each.sequence) or Lookup(each.sequence, *self._lengths) for each in plan
+        }
+        offers = []
+        for chunk, lookup in zip(plan, self._lookups.values(), strict=True):
+            lookup.catch_up()
+            offers.append(zip(lookup.guesses(), repeat(chunk, bargain.room_for(chunk)), strict=False))
+        for (chance, token_id), chunk in heapq.merge(*offers, key=lambda offer: -offer[0][0]):  # the likeliest first
+            if bargain.gain(chunk, chance) <= 0:
+                return
+            bargain.add(chunk, token_id, chance)

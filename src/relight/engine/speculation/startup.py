@@ -1,0 +1,52 @@
+"""Sizes and loads a draft model."""
+
+import mmap
+
+import numpy as np
+from msgspec.structs import replace
+
+from relight.backends.interface import Backend, Limits
+from relight.config.encoding import Encoding
+from relight.config.model.work import Work
+from relight.config.settings import EngineSettings
+from relight.engine.costs import StepCosts
+from relight.engine.loading import Report, Weights
+from relight.engine.segments import Keeper
+from relight.engine.speculation.draft_model import DraftModelGuesser, DraftShape
+from relight.messages import Capacity, Draft
+from relight.models import build_model
+
+_WEIGHTS_KEY = "draft-weights"
+# Guessing pays only for a few sequences at once. One that doesn't fit is decoded without it.
+_CONTEXTS, _MOST_CACHE_BYTES = 4, 512 << 20
+_STEP_TOKENS = 128
+
+
+class DraftModel:
+    def __init__(
+        self,
+        draft: Draft,
+        settings: EngineSettings,
+        backend: Backend,
+        keeper: Keeper,
+        kept_encodings: list[list[Encoding]] | None = None,
+    ) -> None:
+        self._config, self._backend, self._block_size = draft.config, backend, settings.block_size
+        own = replace(settings, quantization=draft.quantization, enable_lora=False, dtype="auto", kv_cache_dtype="auto")
+        self.weights = Weights(_WEIGHTS_KEY, draft.path, draft.config, own, backend, keeper, kept_encodings)
+        sizes, context_blocks = self.weights.sizes, -(-draft.config.max_position_embeddings // settings.block_size)
+        self._blocks = max(min(_CONTEXTS * context_blocks, _MOST_CACHE_BYTES // sizes.block_bytes), 1)
+        self.bytes = sizes.layout.size + self._blocks * sizes.block_bytes + 4 * _STEP_TOKENS * draft.config.vocab_size
+
+    def load(self, capacity: Capacity, vocab_size: int, report: Report, threads: int) -> DraftModelGuesser:
+        config, sizes, limits = self._config, self.weights.sizes, Limits(_STEP_TOKENS, _STEP_TOKENS, self._blocks)
+        context, pool = min(capacity.max_model_len, config.max_position_embeddings), None
+        if self._backend.device_memory() is None:  # pages cost nothing until they are used
+            pages = mmap.mmap(-1, self._blocks * sizes.block_bytes, flags=mmap.MAP_PRIVATE)
+            pool = np.frombuffer(pages, np.uint8).reshape(self._blocks, -1)
+        model = build_model(replace(config, context=context))
+        return DraftModelGuesser(
+            self._backend.load(model, self.weights.load(report, threads), sizes.kv, pool, limits),
+            DraftShape(limits, self._block_size, context, min(vocab_size, config.vocab_size)),
+            StepCosts(Work(config), sizes.layout.size, sizes.block_bytes / self._block_size),
+        )

@@ -1,0 +1,74 @@
+"""Steps are sized by time. The machine here is a formula, so nothing is really timed."""
+
+import random
+
+import pytest
+
+from relight.config.model.reading import read_model_config
+from relight.config.model.work import Work
+from relight.engine.block_pool import BlockPool
+from relight.engine.costs import Load, StepCosts
+from relight.engine.kv_store import DeviceKvStore
+from relight.engine.scheduler import Scheduler, SchedulerConfig
+from relight.messages import Admit, Decoding, SequenceOutput
+from tests.support.checkpoints import files_of, tiny_network, write_tiny_model
+
+
+def run(work, seconds_of, *, streams, prompt=4000):
+    """Returns the seconds and tokens of each step in which the long prompt is read."""
+    costs = StepCosts(work, 270e6, 23e3)
+    scheduler = Scheduler(SchedulerConfig(8, 512, 128, 16), BlockPool(2000, DeviceKvStore()), costs)
+    for index in range(streams):
+        scheduler.add(Admit(index, [index] * 20, Decoding(max_tokens=4000)))
+    taken = []
+    for count in range(4000):
+        if count == 5:
+            scheduler.add(Admit(-1, [9] * prompt, Decoding(max_tokens=1)))
+        if not (plan := scheduler.plan()):
+            continue
+        costs.observe(load := Load.of(plan), seconds := seconds_of(load))
+        scheduler.commit(plan, [SequenceOutput(chunk.sequence.id, 0, [1] * chunk.samples) for chunk in plan])
+        if (last := plan[-1]).sequence.id == -1:
+            taken.append((seconds, last.end - last.start))
+            if last.completes:
+                return taken
+    raise AssertionError("the prompt starved")
+
+
+@pytest.fixture(scope="module")
+def work(real_model):
+    return Work(files_of(real_model).config)
+
+
+@pytest.mark.parametrize("token_seconds", [0.0008, 0.003, 0.012])
+@pytest.mark.parametrize("attention_seconds", [2e-7, 2e-6])
+def test_a_long_prompt_keeps_streams_waiting_for_less_than_half_a_second(work, token_seconds, attention_seconds):
+    rng = random.Random(0)
+
+    def seconds_of(load):
+        return (max(0.03, token_seconds * load.tokens) + attention_seconds * load.attended) * rng.uniform(0.85, 1.15)
+
+    seconds = sorted(seconds for seconds, _ in run(work, seconds_of, streams=4))
+    assert seconds[-1] < 0.5
+    assert seconds[len(seconds) // 2] > 0.2, "its chunks are needlessly small"
+
+
+def test_a_prompt_takes_whole_steps_when_no_stream_waits(work):
+    assert [tokens for _, tokens in run(work, lambda load: load.tokens, streams=0, prompt=1100)] == [512, 512, 76]
+
+
+def test_a_prompt_gets_on_however_slow_the_machine(work):
+    assert min(tokens for _, tokens in run(work, lambda load: 5.0 * load.tokens, streams=1, prompt=80)) == 8
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_work_counts_the_matrices_that_transformers_has(family, tmp_path):
+    config = read_model_config(write_tiny_model(tmp_path, family=family))
+    work, counted = Work(config), 0
+    for name, weight in tiny_network(family=family).named_parameters():
+        if weight.dim() > 1 and ("layers." in name or ".h." in name) and not name.endswith("mlp.gate.weight"):
+            counted += weight.numel() * (
+                config.num_experts_per_tok / config.num_local_experts if "experts" in name else 1
+            )
+    assert work.operations_per_token == pytest.approx(2 * counted)
+    assert (work.weight_share(1) < work.weight_share(4)) == (family == "qwen3_moe")

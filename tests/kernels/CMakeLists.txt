@@ -1,0 +1,11 @@
+# A program that checks the kernels without Python, so that it can be cross-compiled or sanitized.
+cmake_minimum_required(VERSION 3.20)
+project(check_kernels LANGUAGES CXX)
+
+include(../../csrc/kernels.cmake)
+add_executable(check_kernels check.cpp)
+target_include_directories(check_kernels PRIVATE ../../csrc)
+add_kernels(check_kernels)
+if(WITH_WIDE)
+  add_instruction_set(check_kernels wide -DRELIGHT_WIDE -Wno-psabi)
+endif()

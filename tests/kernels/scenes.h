@@ -1,0 +1,179 @@
+// Runs each kernel on random data. Every buffer has its exact size, so that a sanitizer sees any step beyond it.
+#pragma once
+
+#include <list>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "kernels.h"
+
+using namespace relight;
+using Floats = std::vector<float>;
+using Ints = std::vector<std::int32_t>;
+
+struct Encoding {
+  Dtype dtype;
+  int bits, group = 0;
+  Dtype scales = Dtype::kFloat16;
+  Shift shift = Shift::kMidpoint;
+  Arithmetic arithmetic = Arithmetic::kFloats;
+  bool reordered = false;
+};
+
+// One sequence, run `chunk` tokens at a time. It gives the same data for any kernels, pool and chunk.
+class Scene {
+ public:
+  Scene(const Kernels& kernels, ThreadPool& pool, int tokens, int chunk)
+      : kernels_(kernels), pool_(pool), tokens_(tokens), chunk_(chunk) {}
+
+  Floats product(Encoding encoding, int outputs, int inputs, bool gated) {
+    const Band band{matrix(encoding, padded(outputs) * (1 + gated), inputs), 0, 0, 0, outputs, 1};
+    const Product product{&band, 1,    {}, values(2 * padded(outputs)), gated ? Activation::kSilu : Activation::kNone,
+                          gated, false};
+    const Rows x = rows(inputs), out = rows(outputs);
+    return run(out, [&](const Step& step, auto at) { kernels_.multiply(pool_, step, at(x), product, at(out)); });
+  }
+
+  Floats embedding(Encoding encoding, int width) {
+    const Matrix table = matrix(encoding, padded(tokens_), width);
+    const Rows out = rows(width);
+    return run(out, [&](const Step& step, auto at) { kernels_.embed(pool_, step, table, true, at(out)); });
+  }
+
+  Floats experts(Encoding encoding, int count, int top, int width) {
+    std::vector<Band> bands;
+    for (int i = 0; i < count; ++i) bands.push_back({matrix(encoding, padded(width), width), i, 0, 0, width, 1});
+    Ints memory(count + 1 + chunk_ * top);
+    const Grouping grouping{memory.data(), memory.data() + count + 1, count};
+    const Product product{bands.data(), count, grouping, nullptr, Activation::kGeluTanh, false, false};
+    const Rows x = rows(width), logits = rows(count), shares = rows(top), each = rows(width, top), out = rows(width);
+    return run(out, [&](const Step& step, auto at) {
+      kernels_.route(pool_, step, at(logits), false, at(shares), grouping);
+      kernels_.multiply(pool_, step, at(x), product, at(each));
+      kernels_.mix(pool_, step, at(each), at(shares), at(out));
+    });
+  }
+
+  Floats rowwise(int width) {
+    const Norm norm{values(padded(width)), values(padded(width)), 0.1f};
+    const Rows x = rows(2 * padded(width)), residual = rows(width), a = rows(width), b = rows(width), out = rows(width);
+    return run(out, [&](const Step& step, auto at) {
+      kernels_.activate(pool_, step, at(x), Activation::kSilu, true, at(a));
+      kernels_.scale(pool_, step, at(a), 0.3f, at(b));
+      kernels_.norm(pool_, step, at(b), at(residual), norm, at(a), at(out));
+      kernels_.select_logit_rows(pool_, step, at(a), at(out));
+    });
+  }
+
+  Floats attention(Dtype dtype, int bits, int heads, int kv_heads, int dim, int window) {
+    const std::size_t stride = kv_heads * kBlock * (dim + padded(dim));
+    const KvLayer cache{
+        bytes(ceil_div(tokens_, kBlock) * stride * bits / 8, 0xFF), dtype, stride, kBlock, kv_heads, dim};
+    const float* frequencies = values(dim / 2);
+    const Rows qkv = rows((heads + 2 * kv_heads) * dim), angles = rows(dim), queries = rows(heads * dim),
+               out = rows(heads * dim);
+    return run(out, [&](const Step& step, auto at) {
+      kernels_.rotary_angles(pool_, step, frequencies, 1, at(angles));
+      kernels_.rotary_kv_write(pool_, step, at(qkv), at(angles), {}, {}, cache, at(queries));
+      kernels_.attention(pool_, step, at(queries), cache, 0.2f, window, at(out));
+    });
+  }
+
+  // Each row's token, its rank and log-probability, and the most likely token.
+  Floats sampling(int vocab) {
+    const Rows logits = rows(vocab), out = rows(4);
+    const Ints seen = {0, vocab - 1}, counts = {2, 0};
+    const std::uint8_t* allowed = bytes(vocab / 8, 0xB7);
+    return run(out, [&](const Step& step, auto) {
+      std::vector<Sampling> how;
+      for (int i = 0; i < step.tokens; ++i) {
+        const int row = step.positions[i];
+        how.push_back({row, float(row % 3), row % 4 * 5, row % 5 ? 0.8 : 1, 0, std::uint64_t(row), 1.2, 0.1, 0.1,
+                       seen.data(), counts.data(), row % 2 * 2, nullptr, nullptr, 0, allowed, row % 7 ? 0 : vocab / 8});
+      }
+      Ints tokens(step.tokens);
+      kernels_.sample(pool_, logits, how.data(), step.tokens, tokens.data());
+      for (int i = 0; i < step.tokens; ++i) {
+        float logprobs[2], *to = out.row(how[i].row);
+        std::int32_t best, rank;
+        const Scoring what{how[i].row, tokens[i], 1, logprobs, &best, &rank};
+        kernels_.score(pool_, logits, &what, 1);
+        to[0] = float(tokens[i]), to[1] = float(rank), to[2] = logprobs[0], to[3] = float(best);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kBlock = 32;
+
+  template <class Body>
+  Floats run(Rows out, const Body& body) {
+    Ints positions(tokens_), slots(tokens_), blocks(ceil_div(tokens_, kBlock));
+    std::iota(positions.begin(), positions.end(), 0);
+    std::iota(blocks.rbegin(), blocks.rend(), 0);
+    for (int i = 0; i < tokens_; ++i) slots[i] = blocks[i / kBlock] * kBlock + i % kBlock;
+    for (int first = 0; first < tokens_; first += chunk_) {
+      const int count = std::min(chunk_, tokens_ - first);
+      const std::int32_t token_starts[] = {0, count}, table_starts[] = {0, int(blocks.size())};
+      body(Step{count, 1, count, nullptr, &positions[first], &slots[first], nullptr, token_starts, table_starts,
+                blocks.data(), positions.data()},
+           [&](Rows all) { return Rows{all.row(first * all.copies), all.width, false, all.copies}; });
+    }
+    Floats result;
+    for (int row = 0; row < tokens_; ++row) result.insert(result.end(), out.row(row), out.row(row) + out.width);
+    return result;
+  }
+
+  // Those without shifts are quantized from floats, and the others get random codes.
+  Matrix matrix(Encoding encoding, int outputs, int inputs) {
+    const int groups = encoding.group ? ceil_div(inputs, encoding.group) : 0;
+    const int scale_bits =
+        groups * (encoding.shift == Shift::kMidpoint ? 1 : 2) * (encoding.scales == Dtype::kFloat32 ? 32 : 16);
+    const std::size_t panel_bytes = kLanes * ((groups ? padded(inputs) : inputs) * encoding.bits + scale_bits) / 8;
+    Ints& order = orders_.emplace_back(inputs);
+    std::iota(order.rbegin(), order.rend(), 0);
+    const Matrix matrix{bytes(outputs / kLanes * panel_bytes, 0),
+                        encoding.dtype,
+                        outputs / kLanes,
+                        inputs,
+                        encoding.group,
+                        encoding.scales,
+                        encoding.shift,
+                        encoding.arithmetic,
+                        panel_bytes,
+                        encoding.reordered ? order.data() : nullptr};
+    Slab slab{values(outputs * inputs), Dtype::kFloat32, outputs, nullptr, nullptr};
+    if (encoding.shift != Shift::kMidpoint || (!groups && encoding.bits == 16)) {
+      const std::size_t size = std::size_t(outputs) * inputs * (groups ? 1 : 2);
+      std::uint8_t* codes = bytes(size, 0);
+      // These bits leave a 16-bit float of either kind below 2.
+      for (std::size_t i = 0; i < size; ++i)
+        codes[i] = std::uint8_t(random_() & (groups ? (1 << encoding.bits) - 1 : 0xBF));
+      slab = {codes, encoding.dtype, outputs, groups ? values(outputs * groups) : nullptr,
+              groups ? values(outputs * groups) : nullptr};
+    }
+    kernels_.pack(pool_, matrix, 0, slab);
+    return matrix;
+  }
+
+  Rows rows(int width, int copies = 1) {
+    return {values(std::size_t(tokens_) * copies * padded(width)), width, false, copies};
+  }
+
+  float* values(std::size_t count) {
+    Floats& made = floats_.emplace_back(count);
+    for (float& value : made) value = float(int(random_() % 4001) - 2000) / 1000;
+    return made.data();
+  }
+
+  std::uint8_t* bytes(std::size_t count, std::uint8_t fill) { return bytes_.emplace_back(count, fill).data(); }
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  const int tokens_, chunk_;
+  std::minstd_rand random_;
+  std::list<Floats> floats_;
+  std::list<Ints> orders_;
+  std::list<std::vector<std::uint8_t>> bytes_;
+};
