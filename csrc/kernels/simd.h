@@ -91,7 +91,7 @@ RELIGHT_INLINE RegInts extend(const Narrow* from) {
   if constexpr (kBytes) return RegInts(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<std::int64_t>(from))));
   return RegInts(_mm256_cvtepu16_epi32(read<__m128i>(from)));
 #else
-  RegInts out;
+  RegInts out = {};
   RELIGHT_UNROLL for (int i = 0; i < kRegLanes; ++i) out[i] = read<Narrow>(from + i);
   return out;
 #endif

@@ -204,6 +204,8 @@ def test_linear_in_mixed_integers_stays_near_the_product_of_floats(native, encod
     assert_agrees(native, *arguments, quantize_to=encoding, floats=[table])
     assert_agrees(native, lambda ops: ops.embed(table), *arguments[1:], quantize_to=encoding, tolerance=0)
     exact, rounded = run(native, *arguments), run(native, *arguments, quantize_to=encoding, floats=[table])
+    one_by_one = [step((at, at + 1)) for at in (0, *range(29))]
+    assert run(native, *arguments[:2], one_by_one, quantize_to=encoding, floats=[table]).tobytes() == rounded.tobytes()
     assert (rounded - exact).std() < exact.std() * {"int4": 0.09, "int8": 0.008}[encoding.dtype]
 
 

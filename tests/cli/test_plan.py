@@ -38,7 +38,7 @@ def plan(tmp_path, capsys):
         ([], "15.0 GiB", "128 KiB"),  # its 8,030,261,248 parameters
         (["--tensor-parallel-size", "4"], "3.7 GiB", "32.0 KiB"),
         (["-tp", "16"], "990 MiB", "16.0 KiB"),  # each KV head is on two ranks
-        (["--kv-cache-dtype", "fp8", "-q", "int8", "--port", "1", "--enforce-eager"], "7.9 GiB", "64.0 KiB"),
+        (["--kv-cache-dtype", "fp8", "-q", "int8", "--port", "1", "--enforce-eager"], "8.1 GiB", "64.0 KiB"),
     ],
 )
 def test_llama_8b(plan, flags, weights, token):

@@ -1,6 +1,5 @@
 """Guessed tokens change nothing but the number of steps."""
 
-import dataclasses
 import json
 import random
 from types import SimpleNamespace
@@ -9,12 +8,15 @@ import pytest
 import torch
 
 from relight import LLM, SamplingParams, StructuredOutputsParams
+from relight.config.model.work import Work
 from relight.config.settings import EngineSettings, build_settings
-from relight.engine.costs import Load
+from relight.engine.costs import Load, StepCosts
+from relight.engine.speculation.ngram import NgramGuesser
+from relight.engine.speculation.speculator import Speculator
 from relight.errors import StartupError
 from relight.messages import Admit, Decoding
-from tests.support.checkpoints import tiny_network, write_tiny_model, write_tokenizer
-from tests.support.engine import build_whole, run_all, tokens_of
+from tests.support.checkpoints import files_of, tiny_network, write_tiny_model, write_tokenizer
+from tests.support.engine import build, build_whole, run_all, tokens_of
 from tests.support.server import run_relight
 
 FEW_TOKENS = [40, 41, 42]  # among so few, a random model repeats itself
@@ -40,12 +42,15 @@ def similar_model(tmp_path_factory):
     return str(write_tokenizer(folder))
 
 
-def generate(folder, requests, config, *, slow=True, **settings):
-    """A slow model is one that waits for memory, so that guessing always pays."""
+def slow_engine(folder, config, **settings):
+    """It believes that its steps take long, so that a draft's real time counts for nothing."""
     scheduler, runner, speculator, _ = build_whole(folder, speculative_config=config, **settings)
-    if slow:
-        scheduler.costs.observe(Load(1, 1, 1, 1), 1e3)
-        scheduler.config = dataclasses.replace(scheduler.config, chunked_prefill=False)
+    scheduler.costs.observe(Load(1, 1, 1, 1), 1e3)
+    return scheduler, runner, speculator
+
+
+def generate(folder, requests, config, **settings):
+    scheduler, runner, speculator = slow_engine(folder, config, **settings)
     outputs = run_all(scheduler, runner, requests, speculator=speculator)
     assert scheduler.pool.available == scheduler.pool.size
     return outputs
@@ -87,10 +92,8 @@ def test_a_model_that_drafts_for_itself_is_always_right_because_the_noise_is_sha
     assert sizes[-12:-1] == [5] * 11
 
 
-def guesses_made(folder, requests, config):
-    scheduler, runner, speculator, _ = build_whole(folder, speculative_config=config)
-    scheduler.costs.observe(Load(1, 1, 1, 1), 1e3)
-    scheduler.config, made = dataclasses.replace(scheduler.config, chunked_prefill=False), []
+def guesses_made(scheduler, runner, speculator, requests):
+    made = []
 
     def extend(plan):
         speculator.extend(plan)
@@ -102,18 +105,23 @@ def guesses_made(folder, requests, config):
 
 def test_a_draft_that_is_always_wrong_is_hardly_used(tiny_model, tmp_path):
     stranger = write_tiny_model(tmp_path, hidden_size=48)
-    made = guesses_made(tiny_model, [Admit(0, [1, 2, 3], Decoding(max_tokens=400))], {"model": str(stranger)})
+    made = guesses_made(
+        *slow_engine(tiny_model, {"model": str(stranger)}), [Admit(0, [1, 2, 3], Decoding(max_tokens=400))]
+    )
     assert sum(made[:20]) > 5
     assert sum(made[100:]) < 0.3 * len(made[100:])
 
 
-def test_depth_falls_as_the_batch_grows_until_nothing_is_guessed(tiny_model):
-    looping = Decoding(max_tokens=80, allowed_token_ids=[40])
-    depths = [
-        max(guesses_made(tiny_model, [Admit(index, [7] * 3, looping) for index in range(count)], {})) / count
-        for count in (1, 4, 64)
-    ]
-    assert depths[0] > depths[1] > depths[2] == 0
+def test_depth_falls_as_the_batch_grows_until_nothing_is_guessed(tiny_model, real_model):
+    def deepest(count):
+        scheduler, runner = build(tiny_model)
+        costs = StepCosts(Work(files_of(real_model).config), 270e6, 23e3)
+        requests = [Admit(index, [7] * 3, Decoding(max_tokens=80, allowed_token_ids=[40])) for index in range(count)]
+        return (
+            max(guesses_made(scheduler, runner, Speculator(NgramGuesser(2, 8), scheduler, costs, 16), requests)) / count
+        )
+
+    assert deepest(1) > deepest(4) > deepest(64) == 0
 
 
 def test_a_real_model_copies_from_its_prompt_within_a_grammar_and_at_a_stop_string(real_model):

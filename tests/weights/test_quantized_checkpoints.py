@@ -64,7 +64,9 @@ def layer_bytes(folder, quantization=None, dummy=False):
     config = read_model_config(folder)
     sources = read_sources(build_model(config), folder, config, dummy=dummy)
     sources = {weight: parts for weight, parts in sources.items() if ".layers." in weight.name}
-    return packing.WeightLayout(list(sources), choose_encodings(sources, quantization), NativeBackend(1)).size
+    return packing.WeightLayout(
+        list(sources), choose_encodings(sources, quantization, round_inputs=True), NativeBackend(1)
+    ).size
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -111,10 +113,13 @@ def test_settings_in_a_file_of_their_own_and_a_flag_that_names_the_format(tmp_pa
         LLM(tmp_path, quantization="int8")
 
 
-@pytest.mark.parametrize(("quantization", "share"), [("int8", 0.54), ("fp8", 0.53), ("int4", 0.29)])
-def test_quantizing_while_loading(quantization, share, tmp_path):
+@pytest.mark.parametrize(
+    ("quantization", "share", "more_bits_for_values"), [("int8", 0.54, 7.5), ("fp8", 0.53, 0), ("int4", 0.29, 4)]
+)
+def test_quantizing_while_loading(quantization, share, more_bits_for_values, tmp_path):
     write_tiny_model(tmp_path, **ROUND)
-    assert layer_bytes(tmp_path, quantization) < share * layer_bytes(tmp_path)
+    values = sum(each.numel() for key, each in load_file(tmp_path / "model.safetensors").items() if "v_proj" in key)
+    assert layer_bytes(tmp_path, quantization) - values * more_bits_for_values / 8 < share * layer_bytes(tmp_path)
     request = Admit(0, list(range(2, 200)), Decoding(max_tokens=0, prompt_logprobs=0))
 
     def scores(**settings):
@@ -124,6 +129,17 @@ def test_quantizing_while_loading(quantization, share, tmp_path):
     native, original = scores(quantization=quantization), scores()
     assert 0 < (native - original).abs().mean() < {"int8": 0.03, "fp8": 0.15, "int4": 0.4}[quantization]
     torch.testing.assert_close(scores(quantization=quantization, kernels="torch"), native, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["awq, experts", "gptq, activation order", "compressed, mixed", "compressed, int8"])
+def test_integer_products_stay_near_those_in_float32(name, tmp_path):
+    write(name, tmp_path)
+    request = Admit(0, list(range(2, 200)), Decoding(max_tokens=0, prompt_logprobs=0))
+    rounded, unrounded = (
+        torch.tensor([score.logprob for output in run_all(*engine, [request])[0] for score in output.prompt_scores])
+        for engine in (build(tmp_path), exact(tmp_path))
+    )
+    assert 0.001 < (rounded - unrounded).abs().median() < 0.03  # a few tokens go to other experts
 
 
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])

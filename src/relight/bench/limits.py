@@ -18,7 +18,7 @@ def add_limits(report: Report, phases: Mapping[str, Phase], engine: Ready, threa
     from relight.engine.peaks import measure_peaks
 
     peaks = measure_peaks(threads)
-    integers = any(part.dtype.startswith("int") for weight in engine.precedent.encodings for part in weight)
+    integers = any(part.arithmetic != "floats" for weight in engine.precedent.encodings for part in weight)
     arithmetic = peaks.integer_ops_per_second if integers else peaks.float_ops_per_second
     report.add_table(
         [

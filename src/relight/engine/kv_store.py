@@ -17,7 +17,6 @@ from relight.engine.segments import Segment
 
 HEADER_BYTES = 64
 _CHECKSUM, _HASH, _CHECKED = slice(0, 8), slice(32, 64), slice(32, None)
-_GROWTH_BYTES = 4 << 20  # small enough that taking it doesn't show as a stall
 _FLOAT8_NAN = 0x7F  # a key of 8 bits is written as this if it, or its value, is not finite
 # A wider value is finite unless all of these bits are set.
 _EXPONENT_BITS: dict[Dtype, np.integer] = {
@@ -60,9 +59,8 @@ class SharedKvStore:
 
     def prepare(self, block: int) -> None:
         if block >= self._backed:
-            backed = min(len(self._blocks), block + 1 + _GROWTH_BYTES // self._stride)
-            self._segment.grow_in_huge_pages(backed * self._stride, self._blocks)
-            self._backed = backed
+            self._segment.grow_in_huge_pages((block + 1) * self._stride, self._blocks)
+            self._backed = self._segment.size // self._stride
         self._blocks[block, _CHECKSUM] = 0
 
     def publish(self, block: int, prefix_hash: bytes) -> bool:
