@@ -23,6 +23,8 @@ from pathlib import Path
 
 import psutil
 
+from relight.machine import usable_cores
+
 # Python imports this into the engine. It adds up the steps, and the seconds in the native calls.
 STOPWATCH = """
 import mmap, os, sys, time
@@ -111,6 +113,9 @@ async def until_all_started(streams: list[list[float]]) -> None:
 
 
 async def overhead(server: Server) -> None:
+    for _ in range(12):  # fills the pool, as in a server that has run for a while; new pages take time to clear
+        server.start(1500, 1)
+    await server.finish()
     for count in (1, 64):
         await until_all_started([server.start(32, 2000) for _ in range(count)])
         step, engine, front = await server.watch(10)
@@ -118,6 +123,7 @@ async def overhead(server: Server) -> None:
         print(
             f"{count} streams: a step takes {step:.1f} ms, of which {engine:.2f} ms ({engine / step:.1%}) is outside",
             f"the kernels. Meanwhile the front uses a core for {front:.2f} ms ({front / step:.1%}).",
+            f"That leaves the kernels all but {(engine + front / usable_cores()) / step:.1%} of the cores' time.",
         )
 
 
@@ -145,21 +151,18 @@ async def scale(server: Server) -> None:
 
 
 async def queue(server: Server) -> None:
-    for count in (100, 10_000, 100):
-        await until_all_started([server.start(32, 4000) for _ in range(16)])
-        for _ in range(count // 100):
-            for _ in range(100):
-                server.start(32, 128)
-            await asyncio.sleep(0.1)
-        await asyncio.sleep(3)
-        step, engine, front = await server.watch(6)
+    for count in (100, 10_000):
+        for index in range(16 + count):
+            server.start(32, 4000)
+            await asyncio.sleep(0.1 * (index % 100 == 0))
+        await asyncio.sleep(15 if count == 100 else 5)  # so that both have reached about the same context
+        step, engine, front = await server.watch(50)  # a whole round of keep-alives
         await server.finish(cancel=True)
         print(f"{count} queued: {step:.1f} ms a step, {engine:.2f} outside the kernels, {front:.2f} in the front")
-        await asyncio.sleep(3)
 
 
 PARTS = {
-    "overhead": (overhead,),
+    "overhead": (overhead, "--kv-cache-memory-bytes=384M"),
     "fairness": (fairness,),
     "scale": (scale,),
     "queue": (queue, "--max-num-seqs=16", "--max-waiting-seqs=20000"),

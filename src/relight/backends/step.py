@@ -28,8 +28,7 @@ class Step:
     logit_rows: Ints  # the tokens whose logits are wanted, rising
 
     def resolved_token_ids(self, previous_samples: list[int]) -> Ints:
-        if self.token_ids.min() >= 0:
+        if min(ids := self.token_ids.tolist()) >= 0:  # quicker than NumPy's, whose code has left the cache
             return self.token_ids
         # A failed sample is negative too. Its sequence ends at the next commit, and any token will do until then.
-        ids = self.token_ids.tolist()
         return np.array([token if token >= 0 else max(previous_samples[-1 - token], 0) for token in ids], np.int32)

@@ -62,13 +62,13 @@ class EngineLoop:
             self._channel.hold(self._step(plan))
 
     def _step(self, plan: Plan) -> StepDone:
-        named = Load.of(plan)
-        if self._speculator:
-            self._speculator.extend(plan)
+        named = load = Load.of(plan)
+        if self._speculator and self._speculator.extend(plan):
+            load = Load.of(plan)
         started = self._clock()
         self._runner.forward(plan)
         outputs = self._scheduler.commit(plan, self._runner.sample(plan))
-        seconds, load = self._clock() - started, Load.of(plan)
+        seconds = self._clock() - started
         if costs := self._scheduler.costs:
             costs.observe(load, seconds)
             if load != named:  # or the front would take guessing for a slowdown

@@ -46,6 +46,11 @@ class Generation:
     def cached_tokens(self) -> int:
         return sum(job.prompt.cached_tokens for job in self.jobs)
 
+    @property
+    def waiting_among(self) -> int:
+        """The length of the queue, if no engine has run any of this request yet."""
+        return 0 if any(entry.reached for entry in self._entries) else len(self._supervisor.journal.waiting)
+
     def prompt_of(self, delta: Delta) -> Prompt:
         return self.jobs[delta.index // self.params.n].prompt
 

@@ -13,6 +13,9 @@ from relight.front.generation import CancelledError, Generation
 
 _encode = msgspec.json.Encoder().encode
 _KEEP_ALIVE_SECONDS = 3.0
+# Keep-alives for a long queue would take the time of the streams that run. So its requests share a rate, though none
+# waits as long as the 60 s after which common proxies give up.
+_QUEUE_KEEP_ALIVES_PER_SECOND, _LONGEST_SILENCE_SECONDS = 50, 50.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -88,10 +91,14 @@ class EventStream(_GenerationResponse):
     async def _keep_alive(self, send: Send) -> None:
         """Proxies and clients give up on a silent connection. Readers of event streams skip comments."""
         while True:
-            if (wait := self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+            if (wait := self._last_sent + self._silence_allowed() - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
                 await self._write(send, b": keep-alive\n\n")
+
+    def _silence_allowed(self) -> float:
+        queue_seconds = self._generation.waiting_among / _QUEUE_KEEP_ALIVES_PER_SECOND
+        return max(_KEEP_ALIVE_SECONDS, min(queue_seconds, _LONGEST_SILENCE_SECONDS))
 
     async def _write(self, send: Send, data: bytes) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -1,5 +1,6 @@
 """Decides which guesses are worth their time."""
 
+from functools import cached_property
 from typing import Protocol
 
 from relight.engine.costs import Load, StepCosts
@@ -40,13 +41,13 @@ class Bargain:
     def __init__(self, plan: Plan, costs: StepCosts, room: int, depth: int) -> None:
         """`room` is for all guesses together, and `depth` for each sequence's."""
         self._costs, self._room, self._depth = costs, room, depth
-        self.load = Load.of(plan)
+        self._load = Load.of(plan)
         self.guesses: dict[int, list[int]] = {}  # by sequence
-        self._expected_tokens, self._step_seconds, self._guessing_seconds = (
-            float(len(plan)),
-            costs.seconds(self.load),
-            0.0,
-        )
+        self._expected_tokens, self._guessing_seconds = float(len(plan)), 0.0
+
+    @cached_property
+    def _step_seconds(self) -> float:
+        return self._costs.seconds(self._load)
 
     @property
     def seconds_per_token(self) -> float:
@@ -66,7 +67,7 @@ class Bargain:
 
     def add(self, chunk: Chunk, token_id: int, chance: float) -> None:
         self._step_seconds += self._checking_seconds(chunk)
-        self.load = self.load.with_draft_token(chunk.end)
+        self._load = self._load.with_draft_token(chunk.end)
         self.guesses.setdefault(chunk.sequence.id, []).append(token_id)
         self._expected_tokens += chance
         self._room -= 1
@@ -76,7 +77,7 @@ class Bargain:
 
     def _checking_seconds(self, chunk: Chunk) -> float:
         costs = self._costs
-        added = costs.seconds(self.load.with_draft_token(chunk.end)) - costs.seconds(self.load)
+        added = costs.seconds(self._load.with_draft_token(chunk.end)) - costs.seconds(self._load)
         return max(added, _LEAST_ARITHMETIC * costs.arithmetic_seconds_per_token)
 
 

@@ -26,7 +26,8 @@ class Lookup:
         self._next = self._matched = 0  # where the match goes on, and its length
         self._odds = [Odds(prior) for prior in _PRIORS]
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> bool:
+        """Returns whether there is a match."""
         for token_id in self._tokens[len(self._text) :]:
             if self._matched:
                 self._odds_after(self._matched).record(hit := self._tokens[self._next] == token_id)
@@ -35,13 +36,14 @@ class Lookup:
         text = self._text
         while (length := max(self._matched + 1, self._shortest)) <= min(self._longest, len(text)):
             if (found := text.rfind(text[-length:], 0, -1)) < 0:
-                return
+                break
             self._next, self._matched = found + length, length
+        return self._matched > 0
 
     def guesses(self) -> Iterator[tuple[float, int]]:
         """Each token, with the chance that it and all before it are right."""
         chance, period = 1.0, len(self._tokens) - self._next  # at the end, the match runs into its own guesses
-        for offset in count() if self._matched else ():
+        for offset in count():
             chance *= self._odds_after(self._matched + offset).chance
             yield chance, self._tokens[self._next + offset % period]
 
@@ -61,8 +63,10 @@ class NgramGuesser:
         }
         offers = []
         for chunk, lookup in zip(plan, self._lookups.values(), strict=True):
-            lookup.catch_up()
-            offers.append(zip(lookup.guesses(), repeat(chunk, bargain.room_for(chunk)), strict=False))
+            if lookup.catch_up():
+                offers.append(zip(lookup.guesses(), repeat(chunk, bargain.room_for(chunk)), strict=False))
+        if not offers:
+            return
         for (chance, token_id), chunk in heapq.merge(*offers, key=lambda offer: -offer[0][0]):  # the likeliest first
             if bargain.gain(chunk, chance) <= 0:
                 return
