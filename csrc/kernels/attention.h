@@ -95,7 +95,7 @@ class HeadAttention {
       tiles_[tile] = kv_tile<Format>(cache_, blocks_[block], kv_head_, offset);
       if ((offset += kLanes) == cache_.block_size) ++block, offset = 0;
       if (start > hidden_from(0) || tile >= kSpanTiles) continue;
-      for (int byte = 0; byte < dim_ * kVectorBytes; byte += kCacheLine) prefetch(bytes(tiles_[tile]) + byte);
+      for (int byte = 0; byte < dim_ * kVectorBytes; byte += kCacheLine) __builtin_prefetch(bytes(tiles_[tile]) + byte);
     }
   }
   static const char* bytes(const Stored* values) { return reinterpret_cast<const char*>(values); }

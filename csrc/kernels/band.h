@@ -21,7 +21,7 @@ struct Task {
   bool wanted[kMostStreams];  // a run that has ended repeats the first one's panel
 };
 
-// In bytes: where a task's first tile prefetches, counted from its panel, how much each tile does, and each step.
+// In bytes: where a task's first tile prefetches, counted from where it reads, how much each tile does, and each step.
 struct Prefetching {
   int first, share, step;
 };
@@ -73,17 +73,18 @@ class BandPlan {
     return task;
   }
 
-  // A lone tile prefetches just ahead of where it reads, which is `start` bytes into a panel. Several tiles each fetch
-  // a share of the next panels, so that memory stays busy throughout. A tile prefetches in `steps` steps.
-  Prefetching prefetching(const Task& task, int steps, int start = 0) const {
-    const int tiles = task.end_tile - task.first_tile, bytes = int(matrix().panel_bytes);
-    return {tiles == 1 ? start + kAheadBytes : bytes, bytes / tiles, ceil_div(bytes, tiles * greater(steps, 1))};
+  // For tiles that go through `bytes` of each panel in `steps` steps. A lone one prefetches just ahead of where it
+  // reads. Several each fetch a share of what comes next, so that memory stays busy throughout.
+  static Prefetching prefetching(const Task& task, int bytes, int steps) {
+    const int tiles = task.end_tile - task.first_tile;
+    return {kAheadBytes + (tiles == 1 ? 0 : bytes), bytes / tiles, ceil_div(bytes, tiles * greater(steps, 1))};
   }
 
+  // `start` is how far into the panels the tile begins to read.
   template <int Width>
-  Ahead<Width> ahead(const Task& task, Prefetching how, int first_stream, int tile) const {
+  Ahead<Width> ahead(const Task& task, Prefetching how, int first_stream, int tile, int start) const {
     Ahead<Width> ahead{{}, how.step};
-    const int offset = how.first + (tile - task.first_tile) * how.share;
+    const int offset = start + how.first + (tile - task.first_tile) * how.share;
     for (int i = 0; i < Width; ++i) ahead.from[i] = matrix().panel(task.panels[first_stream + i]) + offset;
     return ahead;
   }
@@ -111,7 +112,7 @@ class BandPlan {
   // The tiles of a pass stay in the second-level cache while the weights go by, unless that would make the pass too
   // small to pay for reading the weights again.
   static constexpr int kPassBytes = kRegs == 1 ? 512 * 1024 : 320 * 1024;
-  static constexpr int kAheadBytes = 2048;
+  static constexpr int kAheadBytes = 1024;
 
   int out_row(int index) const { return rows_ ? rows_[index] : index; }
   Vec bias_of(int panel, int count) const {

@@ -33,76 +33,93 @@ class FloatProduct {
   }
 
   static void run(const BandPlan& band, const Task& task, Scratch& scratch) {
-    if (band.matrix().group) return run_decoded(band, task, scratch);
-    const Prefetching prefetching = band.prefetching(task, band.matrix().inputs / kUnroll);
-    Totals totals;
-    for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
-      with_format(band.matrix().dtype, [&]<class Format>(Format) {
-        with_height(band.height(tile), [&](auto height) {
-          for (int stream = 0; stream < task.streams; stream += tile_width(height())) {
-            stored_tile<Format, height()>(band, task, prefetching, stream, tile, totals);
-          }
-        });
-      });
-      band.finish(task, tile, totals);
-    }
-  }
-
- private:
-  static constexpr int kLeastPassRows = 48, kLeastDecodedPassRows = 96;
-  // Inputs of a quantized panel that are decoded at a time. They stay in the first-level cache.
-  static constexpr int kDecodedInputs = 256;
-
-  // Not inlined: the loop needs every register.
-  template <class Format, int Height>
-  __attribute__((noinline)) static void stored_tile(const BandPlan& band, const Task& task, Prefetching prefetching,
-                                                    int stream, int tile, Totals& totals) {
-    constexpr int kWidth = tile_width(Height);
-    const Matrix& matrix = band.matrix();
-    const typename Format::Stored* panels[kWidth];
-    RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
-      panels[i] = reinterpret_cast<const typename Format::Stored*>(matrix.panel(task.panels[stream + i]));
-    }
-    const auto ahead = band.ahead<kWidth>(task, prefetching, stream, tile);
-    Vec sums[Height][kWidth] = {};
-    accumulate<Format, 1, Height, true>(sums, band.tile_inputs<float>(tile), panels, matrix.inputs, ahead);
-    RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
-      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(totals.of[stream + i] + row * kLanes, sums[row][i]);
-    }
-  }
-
-  static void run_decoded(const BandPlan& band, const Task& task, Scratch& scratch) {
     const Matrix& matrix = band.matrix();
     const int tiles = task.end_tile - task.first_tile;
     Totals* totals = scratch.take<Totals>(tiles);
-    alignas(kCacheLine) float weights[kDecodedInputs * kLanes];
-    for (int stream = 0; stream < task.streams; ++stream) {
-      if (!task.wanted[stream]) continue;
-      if (tiles == 1 && band.height(task.first_tile) == 1) {
-        store(totals->of[stream], decoded_dot(matrix, task.panels[stream], band.tile_inputs<float>(task.first_tile)));
-        continue;
-      }
-      for (int begin = 0; begin < matrix.inputs; begin += kDecodedInputs) {
-        const int depth = lesser(kDecodedInputs, matrix.inputs - begin);
-        decode(matrix, task.panels[stream], begin, begin + depth, weights);
-        for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
-          with_height(band.height(tile), [&](auto height) {
-            const float* x = band.tile_inputs<float>(tile) + begin * height();
-            decoded_tile<height()>(x, weights, depth, begin == 0, totals[tile - task.first_tile].of[stream]);
-          });
-        }
-      }
+    if (matrix.group) {
+      run_decoded(band, task, totals);
+    } else {
+      with_format(matrix.dtype, [&]<class Format>(Format) { run_stored<Format>(band, task, totals); });
     }
     for (int tile = 0; tile < tiles; ++tile) band.finish(task, task.first_tile + tile, totals[tile]);
   }
 
-  template <int Height>
-  __attribute__((noinline)) static void decoded_tile(const float* x, const float* weights, int depth, bool first,
-                                                     float* totals) {
-    Vec sums[Height][1];
-    RELIGHT_UNROLL for (int row = 0; row < Height; ++row) sums[row][0] = first ? Vec{} : load(totals + row * kLanes);
-    accumulate<Float32, 1, Height, false>(sums, x, {weights}, depth, {});
-    RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(totals + row * kLanes, sums[row][0]);
+ private:
+  static constexpr int kLeastPassRows = 48, kLeastDecodedPassRows = 96;
+  // What all tiles go through before any goes on, so that it stays in the first-level cache.
+  static constexpr int kStoredInputs = 512, kDecodedVectors = 256;
+
+  // All tiles use one stretch of the panels while it is in the cache, and each fetches its share of the next.
+  template <class Format>
+  static void run_stored(const BandPlan& band, const Task& task, Totals* totals) {
+    constexpr int kVectorBytes = kLanes * sizeof(typename Format::Stored);
+    const int inputs = band.matrix().inputs, tiles = task.end_tile - task.first_tile;
+    const int stretch = tiles == 1 ? inputs : ceil_div(inputs, ceil_div(inputs, kStoredInputs) * kUnroll) * kUnroll;
+    const Prefetching prefetching = band.prefetching(task, stretch * kVectorBytes, stretch / kUnroll);
+    for (int begin = 0; begin < inputs; begin += stretch) {
+      const typename Format::Stored* panels[kMostStreams];
+      for (int i = 0; i < task.streams; ++i) {
+        panels[i] =
+            reinterpret_cast<const typename Format::Stored*>(band.matrix().panel(task.panels[i])) + begin * kLanes;
+      }
+      add_tiles<Format, true>(band, task, panels, begin, lesser(stretch, inputs - begin), prefetching, totals);
+    }
+  }
+
+  static void run_decoded(const BandPlan& band, const Task& task, Totals* totals) {
+    const Matrix& matrix = band.matrix();
+    if (task.end_tile - task.first_tile == 1 && band.height(task.first_tile) == 1) {
+      const float* x = band.tile_inputs<float>(task.first_tile);
+      for (int i = 0; i < task.streams; ++i)
+        store(totals->of[i], task.wanted[i] ? decoded_dot(matrix, task.panels[i], x) : Vec{});
+      return;
+    }
+    const int stretch = kDecodedVectors / task.streams;
+    alignas(kCacheLine) float weights[kDecodedVectors * kLanes];
+    for (int begin = 0; begin < matrix.inputs; begin += stretch) {
+      const int depth = lesser(stretch, matrix.inputs - begin);
+      const float* panels[kMostStreams];
+      for (int i = 0; i < task.streams; ++i) {
+        panels[i] = weights + i * stretch * kLanes;
+        decode(matrix, task.panels[i], begin, begin + depth, weights + i * stretch * kLanes);
+      }
+      add_tiles<Float32, false>(band, task, panels, begin, depth, {}, totals);
+    }
+  }
+
+  // The panels start at the input `begin`.
+  template <class Format, bool Prefetches>
+  static void add_tiles(const BandPlan& band, const Task& task, const typename Format::Stored* const* panels, int begin,
+                        int depth, Prefetching prefetching, Totals* totals) {
+    const int start = begin * kLanes * int(sizeof **panels);
+    for (int tile = task.first_tile; tile < task.end_tile; ++tile, ++totals) {
+      with_height(band.height(tile), [&](auto height) {
+        constexpr int kWidth = tile_width(height());
+        const float* x = band.tile_inputs<float>(tile) + begin * height();
+        for (int stream = 0; stream < task.streams; stream += kWidth) {
+          add_tile<Format, height(), Prefetches>(x, panels + stream, depth, begin == 0,
+                                                 band.ahead<kWidth>(task, prefetching, stream, tile, start),
+                                                 totals->of + stream);
+        }
+      });
+    }
+  }
+
+  // Not inlined: the loop needs every register.
+  template <class Format, int Height, bool Prefetches, int Width>
+  __attribute__((noinline)) static void add_tile(const float* x, const typename Format::Stored* const* starts,
+                                                 int depth, bool first, const Ahead<Width> ahead,
+                                                 float (*totals)[kTileRows * kLanes]) {
+    const typename Format::Stored* panels[Width];
+    RELIGHT_UNROLL for (int i = 0; i < Width; ++i) panels[i] = starts[i];
+    Vec sums[Height][Width] = {};
+    RELIGHT_UNROLL for (int i = 0; i < Width && !first; ++i) {
+      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) sums[row][i] = load(totals[i] + row * kLanes);
+    }
+    accumulate<Format, 1, Height, Prefetches>(sums, x, panels, depth, ahead);
+    RELIGHT_UNROLL for (int i = 0; i < Width; ++i) {
+      RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(totals[i] + row * kLanes, sums[row][i]);
+    }
   }
 };
 

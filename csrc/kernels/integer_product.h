@@ -38,7 +38,7 @@ class IntegerProduct {
 
   static void run(const BandPlan& band, const Task& task, Scratch&) {
     const Layout layout(band.matrix());
-    const Prefetching prefetching = band.prefetching(task, layout.blocks, layout.header_bytes);
+    const Prefetching prefetching = band.prefetching(task, int(band.matrix().panel_bytes), layout.blocks);
     Totals totals;
     for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
       with_integer_codes(band.matrix().dtype, [&]<class Codes>(Codes) {
@@ -117,7 +117,7 @@ class IntegerProduct {
     using Dot = Dots<Codes::kBits>;
     constexpr int kWidth = tile_width(Height, kRows);
     const Matrix matrix = band.matrix();
-    const auto ahead = band.ahead<kWidth>(task, prefetching, stream, tile);
+    const auto ahead = band.ahead<kWidth>(task, prefetching, stream, tile, layout.header_bytes);
     const char* panels[kWidth];
     RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) panels[i] = matrix.panel(task.panels[stream + i]);
     auto* sums = totals.of + stream;
@@ -129,7 +129,7 @@ class IntegerProduct {
          ++block, x += Height, fetched += ahead.step) {
       pin(x), pin(sums);
       for (int byte = 0; byte < ahead.step; byte += kCacheLine) {
-        RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) prefetch(ahead.from[i] + fetched + byte);
+        RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) __builtin_prefetch(ahead.from[i] + fetched + byte);
       }
       RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) __builtin_prefetch(panels[i] + scales_at + kCacheLine);
       RegInts dots[Height][kWidth][kRegs];

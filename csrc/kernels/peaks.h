@@ -12,14 +12,14 @@ RELIGHT_INLINE void keep(T value) {
 }
 
 inline double read_memory(ThreadPool& pool, const char* memory, std::size_t bytes) {
-  constexpr std::size_t kStreams = 4, kStreamBytes = 1 << 20, kAheadBytes = 2048;
+  constexpr std::size_t kStreams = 4, kStreamBytes = 1 << 20, kAheadBytes = 1024;
   const int tasks = int(bytes / (kStreams * kStreamBytes));
   pool.for_each(tasks, [&](int task, Scratch&) {
     const char* start = memory + task * kStreams * kStreamBytes;
     RegBits seen = {};
     for (std::size_t at = 0; at < kStreamBytes; at += kCacheLine) {
       RELIGHT_UNROLL for (std::size_t stream = 0; stream < kStreams; ++stream) {
-        prefetch(start + stream * kStreamBytes + at + kAheadBytes);
+        __builtin_prefetch(start + stream * kStreamBytes + at + kAheadBytes);
         seen |= read<RegBits>(start + stream * kStreamBytes + at);
       }
     }

@@ -13,9 +13,6 @@ constexpr int tile_width(int height, int most_rows = kTileRows) {
   return height == 1 ? 4 : height == 2 ? 2 : 1;
 }
 
-// Into the second-level cache, which can wait for more lines at once than the first.
-RELIGHT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 // Memory to prefetch while a tile is computed: for each panel, `step` bytes for every kUnroll inputs.
 template <int Width>
 struct Ahead {
@@ -44,7 +41,7 @@ RELIGHT_INLINE void accumulate(Vec (&sums)[Height][Width], const float* x,
   constexpr int kMostAhead = Prefetches ? kUnroll * kLanes * sizeof(typename Format::Stored) : 0;
   for (; depth >= kUnroll; depth -= kUnroll) {
     RELIGHT_UNROLL for (int byte = 0; byte < kMostAhead; byte += kCacheLine) {
-      RELIGHT_UNROLL for (int i = 0; i < Width; ++i) prefetch(ahead.from[i] + fetched + byte);
+      RELIGHT_UNROLL for (int i = 0; i < Width; ++i) __builtin_prefetch(ahead.from[i] + fetched + byte);
     }
     RELIGHT_UNROLL for (int k = 0; k < kUnroll; ++k) add(k);
     x += kUnroll * Step, at += kUnroll * kLanes, fetched += ahead.step;
