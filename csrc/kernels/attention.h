@@ -153,7 +153,8 @@ class HeadAttention {
         values.from[i] = bytes(keys[i] + dim_ * kLanes);
       }
       Vec sums[Height][kWidth] = {};
-      accumulate<Keys, 1, kTileRows, Prefetches>(sums, queries_ + first_row * dim_, keys, dim_, values);
+      accumulate<Keys, Strides{1, kTileRows, kUnroll * kTileRows}, Prefetches>(sums, queries_ + first_row * dim_, keys,
+                                                                               dim_, values);
       float* const to = scores_ + first * kLanes;
       RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) {
         if constexpr (std::is_same_v<Keys, ScaledKeys>) {
@@ -197,8 +198,8 @@ class HeadAttention {
           values[i] = values_at(position, dimensions[i]);
           next_keys.from[i] = bytes(tiles_[kSpanTiles + position / kLanes] + dimensions[i] * kLanes);
         }
-        accumulate<Format, kSpan, 1, Prefetches>(sums, scores_ + position, values, lesser(kLanes, count - position),
-                                                 next_keys);
+        accumulate<Format, Strides{kSpan, 1, kUnroll}, Prefetches>(sums, scores_ + position, values,
+                                                                   lesser(kLanes, count - position), next_keys);
       }
       RELIGHT_UNROLL for (int row = 0; row < Height; ++row) {
         RELIGHT_UNROLL for (int i = 0; i < kWidth; ++i) store(span_sums_ + row * width_ + dimensions[i], sums[row][i]);

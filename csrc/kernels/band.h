@@ -89,6 +89,16 @@ class BandPlan {
     return ahead;
   }
 
+  // In a long step the output has left the cache, and `finish` would wait for each line of it.
+  void prefetch_output(const Task& task, int tile) const {
+    for (int row = tile_start(tile), end = row + height(tile); row < end; ++row) {
+      const float* to = out_.row(out_row(row)) + band_->out_column;
+      for (int i = 0; i < (product_->gated ? task.streams / 2 : task.streams); ++i)
+        __builtin_prefetch(to + task.panels[i] * kLanes, 1, 2);
+    }
+    asm volatile("");  // or GCC would find that this function has no effect
+  }
+
   __attribute__((noinline)) void finish(const Task& task, int tile, const Totals& totals) const {
     const Product product = *product_;
     const int first_row = tile_start(tile), rows = height(tile), ups = product.gated ? task.streams / 2 : 0;

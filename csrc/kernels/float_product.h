@@ -10,26 +10,22 @@ class FloatProduct {
  public:
   static void cut(BandPlan& band) {
     const Matrix& matrix = band.matrix();
-    band.cut(kTileRows, matrix.inputs * sizeof(float), matrix.group ? kLeastDecodedPassRows : kLeastPassRows);
+    band.cut(kTileRows, padded(matrix.inputs) * sizeof(float), matrix.group ? kLeastDecodedPassRows : kLeastPassRows);
   }
 
-  // Lays a tile's inputs out as [input][row], the order in which they are used.
+  // Lays a tile's inputs out as [input / 4][row][4 inputs], nearly the order in which they are used.
   static void prepare(const BandPlan& band, int tile) {
-    const int first = band.tile_start(tile), inputs = band.matrix().inputs;
-    with_height(band.height(tile), [&](auto height) {
-      constexpr int kHeight = height();
-      float* __restrict to = band.tile_inputs<float>(tile);
-      const float* from[kHeight];
-      for (int row = 0; row < kHeight; ++row) from[row] = band.input_row(first + row);
-      const auto copy = [&](std::size_t k, std::size_t source) {
-        RELIGHT_UNROLL for (int row = 0; row < kHeight; ++row) to[k * kHeight + row] = from[row][source];
-      };
-      if (const std::int32_t* order = band.matrix().order) {
-        for (int k = 0; k < inputs; ++k) copy(k, order[k]);
-      } else {
-        for (int k = 0; k < inputs; ++k) copy(k, k);
+    const int height = band.height(tile), inputs = band.matrix().inputs;
+    const std::int32_t* order = band.matrix().order;
+    const float* rows[kTileRows];
+    for (int row = 0; row < height; ++row) rows[row] = band.input_row(band.tile_start(tile) + row);
+    float* to = band.tile_inputs<float>(tile);
+    for (int k = 0; k < inputs; k += kUnroll) {
+      for (int row = 0; row < height; ++row, to += kUnroll) {
+        if (!order) std::memcpy(to, rows[row] + k, kUnroll * sizeof(float));  // rows are padded
+        for (int i = 0; order && i < lesser(kUnroll, inputs - k); ++i) to[i] = rows[row][order[k + i]];
       }
-    });
+    }
   }
 
   static void run(const BandPlan& band, const Task& task, Scratch& scratch) {
@@ -41,13 +37,12 @@ class FloatProduct {
     } else {
       with_format(matrix.dtype, [&]<class Format>(Format) { run_stored<Format>(band, task, totals); });
     }
-    for (int tile = 0; tile < tiles; ++tile) band.finish(task, task.first_tile + tile, totals[tile]);
   }
 
  private:
   static constexpr int kLeastPassRows = 48, kLeastDecodedPassRows = 96;
-  // What all tiles go through before any goes on, so that it stays in the first-level cache.
-  static constexpr int kStoredInputs = 512, kDecodedVectors = 256;
+  // What all tiles go through before any goes on, so that it stays in a near cache.
+  static constexpr int kStoredInputs = kRegs == 1 ? 1024 : 512, kDecodedVectors = 256;
 
   // All tiles use one stretch of the panels while it is in the cache, and each fetches its share of the next.
   template <class Format>
@@ -72,7 +67,7 @@ class FloatProduct {
       const float* x = band.tile_inputs<float>(task.first_tile);
       for (int i = 0; i < task.streams; ++i)
         store(totals->of[i], task.wanted[i] ? decoded_dot(matrix, task.panels[i], x) : Vec{});
-      return;
+      return band.finish(task, task.first_tile, *totals);
     }
     const int stretch = kDecodedVectors / task.streams;
     alignas(kCacheLine) float weights[kDecodedVectors * kLanes];
@@ -92,7 +87,9 @@ class FloatProduct {
   static void add_tiles(const BandPlan& band, const Task& task, const typename Format::Stored* const* panels, int begin,
                         int depth, Prefetching prefetching, Totals* totals) {
     const int start = begin * kLanes * int(sizeof **panels);
+    const bool finishes = begin + depth == band.matrix().inputs;
     for (int tile = task.first_tile; tile < task.end_tile; ++tile, ++totals) {
+      if (finishes) band.prefetch_output(task, tile);
       with_height(band.height(tile), [&](auto height) {
         constexpr int kWidth = tile_width(height());
         const float* x = band.tile_inputs<float>(tile) + begin * height();
@@ -102,6 +99,7 @@ class FloatProduct {
                                                  totals->of + stream);
         }
       });
+      if (finishes) band.finish(task, tile, *totals);  // its stores overlap the next tile
     }
   }
 
@@ -116,7 +114,7 @@ class FloatProduct {
     RELIGHT_UNROLL for (int i = 0; i < Width && !first; ++i) {
       RELIGHT_UNROLL for (int row = 0; row < Height; ++row) sums[row][i] = load(totals[i] + row * kLanes);
     }
-    accumulate<Format, 1, Height, Prefetches>(sums, x, panels, depth, ahead);
+    accumulate<Format, Strides{kUnroll, 1, kUnroll * Height}, Prefetches>(sums, x, panels, depth, ahead);
     RELIGHT_UNROLL for (int i = 0; i < Width; ++i) {
       RELIGHT_UNROLL for (int row = 0; row < Height; ++row) store(totals[i] + row * kLanes, sums[row][i]);
     }

@@ -41,6 +41,7 @@ class IntegerProduct {
     const Prefetching prefetching = band.prefetching(task, int(band.matrix().panel_bytes), layout.blocks);
     Totals totals;
     for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
+      band.prefetch_output(task, tile);
       with_integer_codes(band.matrix().dtype, [&]<class Codes>(Codes) {
         with_height<kRows>(band.height(tile), [&](auto height) {
           for (int stream = 0; stream < task.streams; stream += tile_width(height(), kRows)) {

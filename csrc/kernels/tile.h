@@ -21,8 +21,13 @@ struct Ahead {
 };
 constexpr int kUnroll = 4;
 
-// sums[row][i] += x[row * RowStride + k * Step] * panels[i][k], for k rising from 0 to depth.
-template <class Format, int RowStride, int Step, bool Prefetches, int Height, int Width>
+// Where a tile's inputs lie: the distance to the next row's, to the next input within kUnroll, and to the next kUnroll.
+struct Strides {
+  int row, input, unrolled;
+};
+
+// sums[row][i] += x[row][k] * panels[i][k], for k rising from 0 to depth.
+template <class Format, Strides X, bool Prefetches, int Height, int Width>
 RELIGHT_INLINE void accumulate(Vec (&sums)[Height][Width], const float* x,
                                const typename Format::Stored* const (&panels)[Width], int depth,
                                const Ahead<Width>& ahead) {
@@ -31,10 +36,10 @@ RELIGHT_INLINE void accumulate(Vec (&sums)[Height][Width], const float* x,
     Vec weights[Width];
     RELIGHT_UNROLL for (int i = 0; i < Width; ++i) {
       weights[i] = Format::widen(panels[i] + at + k * kLanes);
-      if constexpr (Height == 1) add_product(sums[0][i], splat(x[k * Step]), weights[i]);
+      if constexpr (Height == 1) add_product(sums[0][i], splat(x[k * X.input]), weights[i]);
     }
     RELIGHT_UNROLL for (int row = 0; row < Height && Height > 1; ++row) {
-      const Vec input = splat(x[row * RowStride + k * Step]);
+      const Vec input = splat(x[row * X.row + k * X.input]);
       RELIGHT_UNROLL for (int i = 0; i < Width; ++i) add_product(sums[row][i], input, weights[i]);
     }
   };
@@ -44,9 +49,9 @@ RELIGHT_INLINE void accumulate(Vec (&sums)[Height][Width], const float* x,
       RELIGHT_UNROLL for (int i = 0; i < Width; ++i) __builtin_prefetch(ahead.from[i] + fetched + byte);
     }
     RELIGHT_UNROLL for (int k = 0; k < kUnroll; ++k) add(k);
-    x += kUnroll * Step, at += kUnroll * kLanes, fetched += ahead.step;
+    x += X.unrolled, at += kUnroll * kLanes, fetched += ahead.step;
   }
-  for (; depth > 0; --depth, x += Step, at += kLanes) add(0);
+  for (; depth > 0; --depth, x += X.input, at += kLanes) add(0);
 }
 
 // Calls use(height) with the height as a compile-time constant, so that a tile's sums stay in registers.
