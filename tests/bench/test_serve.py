@@ -202,6 +202,15 @@ def test_arrivals_are_poisson():
     gaps = [later - earlier for earlier, later in pairwise(times)]
     assert (statistics.mean(gaps), statistics.stdev(gaps)) == pytest.approx((0.25, 0.25), rel=0.1)
     assert LoadPlan("", False, {}, math.inf, None, 0).send_times(3) == [0, 0, 0]
+    assert LoadPlan("", False, {}, 4, None, 0, burstiness=math.inf).send_times(3) == [0, 0.25, 0.5]
+
+
+def test_lengths_vary_and_a_chat_endpoint_gets_chats(bench):
+    with mock_server() as (url, seen):
+        flags = ("--endpoint", "/v1/chat/completions", "--percentile-metrics", "ttft", "--random-range-ratio", 0.5)
+        bench(url, *flags, "--num-prompts", 20)
+    lengths = {len(body["messages"][0]["content"].split()) for _, _, body in seen}
+    assert len(lengths) > 5 and lengths <= set(range(10, 31))
 
 
 def test_percentiles():

@@ -72,3 +72,14 @@ def test_work_counts_the_matrices_that_transformers_has(family, tmp_path):
             )
     assert work.operations_per_token == pytest.approx(2 * counted)
     assert (work.weight_share(1) < work.weight_share(4)) == (family == "qwen3_moe")
+
+
+def test_resumed_sequences_do_not_stretch_the_step(work):
+    costs = StepCosts(work, 270e6, 23e3)
+    costs.observe(Load(1, 1, 1, 1), 0.05)
+    scheduler = Scheduler(SchedulerConfig(64, 1024, 128, 16), BlockPool(2000, DeviceKvStore()), costs)
+    scheduler.add(Admit(0, [1], Decoding(max_tokens=9)))
+    scheduler.commit(scheduler.plan(), [SequenceOutput(0, 0, [1])])
+    for index in range(1, 40):
+        scheduler.add(Admit(index, [index] * 14, Decoding(max_tokens=9), output_ids=[1]))
+    assert 0.2 < costs.seconds(Load.of(scheduler.plan())) < 0.3

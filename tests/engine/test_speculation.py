@@ -112,6 +112,15 @@ def test_a_draft_that_is_always_wrong_is_hardly_used(tiny_model, tmp_path):
     assert sum(made[100:]) < 0.3 * len(made[100:])
 
 
+def test_a_draft_that_once_seemed_slow_is_tried_again(tiny_model):
+    scheduler, runner, speculator = slow_engine(tiny_model, {"model": str(tiny_model)})
+    speculator._guesser._costs.observe(Load(1, 1, 1, 1), 1e5)
+    speculator._guesser._clock = iter(range(10**6)).__next__  # from now on, a thousandth of the model's step
+    made = guesses_made(scheduler, runner, speculator, [Admit(0, [1, 2, 3], Decoding(max_tokens=400))])
+    assert sum(made[:10]) == 0
+    assert sum(made) > 100
+
+
 def test_depth_falls_as_the_batch_grows_until_nothing_is_guessed(tiny_model, real_model):
     def deepest(count):
         scheduler, runner = build(tiny_model)

@@ -6,6 +6,7 @@ include(../../csrc/kernels.cmake)
 add_executable(check_kernels check.cpp)
 target_include_directories(check_kernels PRIVATE ../../csrc)
 add_kernels(check_kernels)
+target_compile_options(check_kernels PRIVATE -Wno-restrict)  # GCC 12 misreads its own std::string
 if(WITH_WIDE)
   add_instruction_set(check_kernels wide -DRELIGHT_WIDE -Wno-psabi)
 endif()

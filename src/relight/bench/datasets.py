@@ -64,7 +64,7 @@ def find_ruler(tokenizer: str | None, model: str | None) -> Ruler:
 
 
 def random_samples(
-    ruler: Ruler, count: int, seed: int, prefix_len: int, input_len: int, output_len: int
+    ruler: Ruler, count: int, seed: int, prefix_len: int, input_len: int, output_len: int, *, spread: float = 0
 ) -> list[Sample]:
     rng, pieces = random.Random(seed), ruler.pieces()
 
@@ -80,7 +80,11 @@ def random_samples(
         return text, length
 
     prefix = extend("", prefix_len, prefix_len)[0] if prefix_len else ""
-    return [Sample(*extend(prefix, input_len, prefix_len + input_len), output_len) for _ in range(count)]
+    inputs, outputs = (
+        [max(round(mean * rng.uniform(1 - spread, 1 + spread)), 1) for _ in range(count)]
+        for mean in (input_len, output_len)
+    )
+    return [Sample(*extend(prefix, own, prefix_len + own), output) for own, output in zip(inputs, outputs, strict=True)]
 
 
 class _Turn(Struct):

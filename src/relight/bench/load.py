@@ -18,6 +18,7 @@ from relight.errors import RelightError
 from relight.front.progress import progress_bar
 
 _LISTING_SECONDS = 90
+_EVEN = 1e9
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class LoadPlan:
     request_rate: float
     max_concurrency: int | None
     seed: int
+    burstiness: float = 1.0  # the shape of the gaps' gamma distribution
 
     def body(self, sample: Sample) -> bytes:
         prompt = {"messages": [{"role": "user", "content": sample.prompt}]} if self.chat else {"prompt": sample.prompt}
@@ -38,7 +40,8 @@ class LoadPlan:
         """Seconds from the start."""
         rng, times = random.Random(self.seed), [0.0]
         while len(times) < count:
-            times.append(times[-1] + rng.expovariate(self.request_rate))
+            gap = rng.gammavariate(self.burstiness, 1 / self.burstiness) if self.burstiness < _EVEN else 1
+            times.append(times[-1] + gap / self.request_rate)
         return times
 
 

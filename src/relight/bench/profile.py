@@ -47,4 +47,7 @@ class Profile:
             rows.append((name, f"{share * self._seconds:.3f}", f"{share:.1%}"))
             operations.append({"operation": name, "seconds": share * self._seconds, "share": share, "samples": count})
         report.data["profile"] = operations
-        report.add_table(rows)
+        if operations:
+            report.add_table(rows)
+        else:
+            report.paragraphs.append("The run was too short for a profile.")

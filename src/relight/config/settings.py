@@ -204,6 +204,8 @@ def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settin
             checked[name] = msgspec.convert(value, annotation, strict=False)
         except msgspec.ValidationError as error:
             reason = f"use one of {', '.join(choices)}" if (choices := _choices(annotation)) else error
+            if get_origin(get_args(annotation)[0]) is dict and not isinstance(value, dict):
+                reason = 'give a JSON object, like {"key": "value"}'
             raise StartupError(f"{flag(name)} can't be {value!r}: {reason}.") from None
     return kind(**checked)
 

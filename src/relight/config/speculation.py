@@ -10,8 +10,14 @@ from relight.errors import StartupError
 
 _MOST_TOKENS, _LONGEST_MATCH = 64, 64
 _METHODS = ("ngram", "draft_model", "none")
-# vLLM's keys that can't change a token, and whose job the engine does by measuring.
-_INERT = ("disable_by_batch_size", "disable_padded_drafter_batch", "draft_tensor_parallel_size", "enforce_eager")
+# vLLM's keys that can't change a token, and that the engine has no need of.
+_INERT = (
+    "disable_by_batch_size",
+    "disable_padded_drafter_batch",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+    "max_model_len",
+)
 
 
 class Speculation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -11,6 +11,7 @@ from relight.engine.sequence import Plan
 _FIRST_GUESS = (1 / 20e9, 1 / 200e9, 1 / 150e9)
 _LEARNING_RATE = 0.25
 _MOST_SURPRISE = math.log(2)  # one step may have been interrupted
+_DOUBT = 0.9
 _STREAMING_STEP_SECONDS = 0.25  # half of the longest pause that a stream should see, as a machine can slow down
 _STREAMING_STEP_FACTOR = 1.5  # where decoding alone comes near that, a step may be this much longer
 _LEAST_PROMPT_TOKENS = 8
@@ -70,6 +71,12 @@ class StepCosts:
         else:
             blame, self._measured = [1.0] * 3, True
         read, product, attend = (rate * math.exp(error * share) for rate, share in zip(self._rates, blame, strict=True))
+        self._rates = read, product, attend
+
+    def doubt(self, other: "StepCosts") -> None:
+        """For a model that hasn't run lately. Rates that are worse than another's here may come from one slow step."""
+        pairs = zip(self._rates, other._rates, strict=True)
+        read, product, attend = (max(own * _DOUBT, min(own, theirs)) for own, theirs in pairs)
         self._rates = read, product, attend
 
     def streaming_limit(self, decoding: Load) -> float:

@@ -170,7 +170,7 @@ class Scheduler:
             budget.samples_planned += 1
 
     def _tokens_in_time(self, start: int, end: int, logits_start: int, plan: Plan) -> int:
-        streams = [chunk for chunk in plan if chunk.samples and chunk.sequence.output_length]
+        streams = [chunk for chunk in plan if chunk.end - chunk.start == 1 and chunk.sequence.output_length]
         if not (streams and self.costs and self.config.chunked_prefill):
             return end - start
         limit, load = self.costs.streaming_limit(Load.of(streams)), Load.of(plan)

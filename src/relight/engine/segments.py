@@ -60,10 +60,15 @@ class Segment:
             start = self.size // HUGE_PAGE * HUGE_PAGE
             if start + HUGE_PAGE > mapping.nbytes:
                 break
+            backed = self.size
             self.resize(start + HUGE_PAGE)
-            os.posix_fallocate(self.descriptor, start, 1)  # the kernel won't collapse an empty range
-            if _libc.madvise(mapping.ctypes.data + start, HUGE_PAGE, _MADV_COLLAPSE) != 0:
-                os.posix_fallocate(self.descriptor, start, HUGE_PAGE)
+            try:
+                os.posix_fallocate(self.descriptor, start, 1)  # the kernel won't collapse an empty range
+                if _libc.madvise(mapping.ctypes.data + start, HUGE_PAGE, _MADV_COLLAPSE) != 0:
+                    os.posix_fallocate(self.descriptor, start, HUGE_PAGE)
+            except OSError:
+                self.resize(backed)  # the next engine trusts the size
+                raise
         self.grow(size)
 
     def resize(self, size: int) -> None:

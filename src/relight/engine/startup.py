@@ -104,7 +104,9 @@ def build_engine(launch: Launch, keeper: Keeper, report: Report) -> Engine:
     speculation = settings.speculation or Speculation(method="ngram" if backend.batch_invariant else "none")
     guesser: Guesser = NgramGuesser(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
     if draft:
-        guesser = draft.load(capacity, config.vocab_size, report, threads)
+        guesser = drafting = draft.load(capacity, config.vocab_size, report, threads)
+        drafting.report_progress(running_operation, len(ready.operations))
+        ready.operations.append("the draft model")
     depth = speculation.num_speculative_tokens
     speculator = None if speculation.method == "none" else Speculator(guesser, scheduler, costs, depth)
     return Engine(scheduler, Runner(executor, settings.block_size, adapters), speculator, ready)

@@ -27,12 +27,13 @@ async def replay(report: CrashReport) -> Death | None:
         raise RelightError("The engine was not in a step when it failed, so the report has no batch to run.")
     if any(item.tokens is None for item in report.batch):
         raise RelightError("The report has no tokens. Serve with --crash-report-tokens to get reports that can be run.")
-    files = locate_model(report.settings)
+    settings = msgspec.structs.replace(report.settings, speculative_config={})  # the step is run without guesses
+    files = locate_model(settings)
     request = _rerun(report, files.config)
     constrained = any(admission.decoding.grammar for admission, _, _ in request.chunks)
     vocabulary = build_vocabulary(files, Tokenizer(files.tokenizer)) if constrained else None
     adapters = _adapters(report, request, files.config)
-    launcher = Launcher(report.settings, files)
+    launcher = Launcher(settings, files)
     launcher.precedent = Precedent(report.capacity, encodings=[])  # with no weights kept, only the capacity is used
     watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
     ended: asyncio.Future[Death] = asyncio.get_running_loop().create_future()

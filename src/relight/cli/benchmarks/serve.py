@@ -35,15 +35,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_count(parser, "--random-input-len", 1024, "tokens in each prompt, after the prefix")
     add_count(parser, "--random-output-len", 128, "the most tokens in each reply")
     add_count(parser, "--random-prefix-len", 0, "tokens that all prompts start with", least=0)
+    add(
+        "--random-range-ratio",
+        type=_ratio,
+        default=0.0,
+        metavar="R",
+        help="lengths vary by up to this share (default: 0)",
+    )
     add("--seed", type=int, default=0, metavar="N", help="decides the prompts and their times (default: %(default)s)")
 
     add("--request-rate", type=_rate, default=math.inf, metavar="N", help="a second, at Poisson times (default: inf)")
+    add("--burstiness", type=_rate, default=1.0, metavar="N", help="below 1 is burstier than Poisson, and inf is even")
     add("--max-concurrency", type=at_least(1), metavar="N", help="requests in flight (default: no limit)")
     add("--ignore-eos", action="store_true", default=None, help="make every reply as long as it may be")
     for name, kind in (("--temperature", _finite), ("--top-p", _finite), ("--top-k", int)):
         add(name, type=kind, metavar="N", help="(default: the server's)")
 
     add("--metric-percentiles", type=_percentiles, default="99", metavar="N,N", help="(default: %(default)s)")
+    add("--percentile-metrics", help=argparse.SUPPRESS)  # all of them are always reported
     add("--save-result", action="store_true", help="also write the results as JSON; the next two imply it")
     add("--result-dir", type=Path, metavar="FOLDER", help="(default: the current one)")
     add("--result-filename", metavar="FILE", help="(default: the back end, the rate and the time)")
@@ -69,9 +78,9 @@ def run(values: Mapping[str, Any]) -> int:
         samples = datasets.sharegpt_samples(ruler, count, seed, values["dataset_path"])
     else:
         lengths = (values[f"random_{part}_len"] for part in ("prefix", "input", "output"))
-        samples = datasets.random_samples(ruler, count, seed, *lengths)
+        samples = datasets.random_samples(ruler, count, seed, *lengths, spread=values["random_range_ratio"])
 
-    chat = values["backend"] == "openai-chat"
+    chat = values["backend"] == "openai-chat" or (values["endpoint"] or "").endswith("/chat/completions")
     plan = load.LoadPlan(
         endpoint=values["endpoint"] or ("/v1/chat/completions" if chat else "/v1/completions"),
         chat=chat,
@@ -79,6 +88,7 @@ def run(values: Mapping[str, Any]) -> int:
         request_rate=values["request_rate"],
         max_concurrency=values["max_concurrency"],
         seed=seed,
+        burstiness=values["burstiness"],
     )
     replies, seconds = asyncio.run(load.send_all(client, plan, samples))
     report = serving_report(plan, replies, seconds, values["metric_percentiles"])
@@ -121,6 +131,12 @@ def _rate(text: str) -> float:
     if not (rate := _number(text)) > 0:
         raise argparse.ArgumentTypeError("must be a number above 0, or inf")
     return rate
+
+
+def _ratio(text: str) -> float:
+    if not 0 <= (ratio := _number(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 0, and below 1")
+    return ratio
 
 
 def _percentiles(text: str) -> list[float]:

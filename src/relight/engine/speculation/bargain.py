@@ -40,14 +40,14 @@ class Bargain:
 
     def __init__(self, plan: Plan, costs: StepCosts, room: int, depth: int) -> None:
         """`room` is for all guesses together, and `depth` for each sequence's."""
-        self._costs, self._room, self._depth = costs, room, depth
+        self.costs, self._room, self._depth = costs, room, depth
         self._load = Load.of(plan)
         self.guesses: dict[int, list[int]] = {}  # by sequence
         self._expected_tokens, self._guessing_seconds = float(len(plan)), 0.0
 
     @cached_property
     def _step_seconds(self) -> float:
-        return self._costs.seconds(self._load)
+        return self.costs.seconds(self._load)
 
     @property
     def seconds_per_token(self) -> float:
@@ -76,7 +76,7 @@ class Bargain:
         self._guessing_seconds += seconds
 
     def _checking_seconds(self, chunk: Chunk) -> float:
-        costs = self._costs
+        costs = self.costs
         added = costs.seconds(self._load.with_draft_token(chunk.end)) - costs.seconds(self._load)
         return max(added, _LEAST_ARITHMETIC * costs.arithmetic_seconds_per_token)
 

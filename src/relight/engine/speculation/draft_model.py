@@ -11,6 +11,9 @@ from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from relight.backends.interface import Executor, Limits
 from relight.backends.sampling import NOT_FINITE, ScoreRow
 from relight.engine.block_pool import BlockPool
@@ -53,16 +56,22 @@ class DraftModelGuesser:
     ) -> None:
         self._executor, self._shape, self._costs, self._clock = executor, shape, costs, clock
         self._pool = BlockPool(shape.limits.blocks, DeviceKvStore())
+        self.report_progress(np.zeros(1, np.int64), 0)
         self._readings: dict[Sequence, _Reading] = {}
         self._odds, self._odds_by_confidence = Odds(_PRIOR), [Odds(prior) for prior in _CONFIDENCE_PRIORS]
+
+    def report_progress(self, into: NDArray[np.int64], operation: int) -> None:
+        """All of its forward pass counts as that one operation."""
+        self._progress, self._operation = into, operation
 
     def guess(self, plan: Plan, bargain: Bargain) -> None:
         self._forget_all_but(plan)
         for chunk in plan:
             self._settle(chunk.sequence)
         ready = self._catch_up(plan, bargain)[: self._shape.limits.tokens // _ONE_STEP]
-        if not ready:
-            self._odds.fade()  # or nothing would ever show that guessing has begun to pay
+        if not ready:  # nothing else could show that guessing has begun to pay
+            self._odds.fade()
+            self._costs.doubt(bargain.costs)
         chances = dict.fromkeys((chunk.sequence for chunk in ready), 1.0)
         while ready := self._worth_another(ready, chances, bargain):
             started = self._clock()
@@ -173,5 +182,7 @@ class DraftModelGuesser:
 
     def _run(self, plan: Plan) -> None:
         started = self._clock()
+        self._progress[0] = self._operation
         self._executor.forward(describe_step(plan, self._shape.block_size))
+        self._progress[0] = -1
         self._costs.observe(Load.of(plan), self._clock() - started)
