@@ -1,5 +1,6 @@
 """Guessed tokens change nothing but the number of steps."""
 
+import itertools
 import json
 import random
 from types import SimpleNamespace
@@ -112,10 +113,12 @@ def test_a_draft_that_is_always_wrong_is_hardly_used(tiny_model, tmp_path):
     assert sum(made[100:]) < 0.3 * len(made[100:])
 
 
-def test_a_draft_that_once_seemed_slow_is_tried_again(tiny_model):
-    scheduler, runner, speculator = slow_engine(tiny_model, {"model": str(tiny_model)})
-    speculator._guesser._costs.observe(Load(1, 1, 1, 1), 1e5)
-    speculator._guesser._clock = iter(range(10**6)).__next__  # from now on, a thousandth of the model's step
+def test_a_draft_that_once_seemed_slow_is_tried_again(tiny_model, real_model):
+    scheduler, runner, built, _ = build_whole(tiny_model, speculative_config={"model": str(tiny_model)})
+    draft = built._guesser
+    draft._costs.observe(Load(1, 1, 1, 1), 0.5)
+    draft._clock = itertools.count(step=1e-4).__next__
+    speculator = Speculator(draft, scheduler, StepCosts(Work(files_of(real_model).config), 270e6, 23e3), 16)
     made = guesses_made(scheduler, runner, speculator, [Admit(0, [1, 2, 3], Decoding(max_tokens=400))])
     assert sum(made[:10]) == 0
     assert sum(made) > 100
