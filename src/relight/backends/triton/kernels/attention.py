@@ -1,0 +1,168 @@
+"""Paged attention. A program takes some tokens of one sequence, with all the query heads that share one KV head.
+
+It walks the context in tiles at fixed absolute positions, and a tile that a token can't see changes nothing. So with
+one shape of tile and no splits, a token has the same bits in any chunk.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from relight.backends.triton.kernels.cache import key_scales, place_of, widened_keys, widened_values
+from relight.backends.triton.kernels.numbers import INFINITY
+
+MOST_SPLITS = 32
+_NO_WINDOW = 1 << 30
+_LEAST_DOT = 16  # the smallest side that a tensor core takes
+_NO_SCORE = constexpr(-1e30)  # finite, so that the difference of two is no NaN
+
+
+class Runs(NamedTuple):
+    """Neighbouring tokens of one sequence, few enough for one program."""
+
+    table: Tensor  # [run, 3]: its first token, its token count, and where its block table starts
+    rows: int  # pairs of a token and a query head that a program has room for
+    splits: int = 1  # programs that share a run's context. Only runs of one token may have several
+
+
+def rows_for(group: int, dim: int, dtype: torch.dtype, *, prompt: bool, invariant: bool) -> int:
+    """A tile of queries must leave registers for as large a tile of sums."""
+    most = 128 if dim <= 128 and not invariant else 64
+    rows = _LEAST_DOT if dtype == torch.float32 or not (prompt or invariant) else most
+    return max(rows, int(triton.next_power_of_2(group)))
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    queries: tensor,
+    keys: tensor,
+    values: tensor,
+    out: tensor,
+    weights: tensor,
+    runs: tensor,
+    positions: tensor,
+    block_tables: tensor,
+    scale: tensor,
+    window: tensor,
+    KV_HEADS: constexpr,
+    BLOCK_SIZE: constexpr,
+    DIM: constexpr,
+    GROUP: constexpr,
+    PADDED_DIM: constexpr,
+    ROWS: constexpr,
+    POSITIONS: constexpr,
+) -> None:
+    """With `weights`, it gives one split's result in `out`, and there the log of that split's weight."""
+    run, head = tl.program_id(0), tl.program_id(1)
+    first, count = tl.load(runs + 3 * run), tl.load(runs + 3 * run + 1)
+    block_tables += tl.load(runs + 3 * run + 2)
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    tokens, heads = rows // GROUP, head * GROUP + rows % GROUP
+    live = (tokens < count)[:, None] & (dims < DIM)
+    at = ((first + tokens).to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * DIM + dims
+    query = tl.load(queries + at, live, 0)
+
+    first_position = tl.load(positions + first)
+    own = (first_position + tokens)[:, None]
+    earliest, end = tl.maximum(first_position - window + 1, 0), first_position + count
+    start = earliest // POSITIONS * POSITIONS
+    if weights is not None:
+        span = tl.cdiv(tl.cdiv(end - start, POSITIONS), tl.num_programs(2)) * POSITIONS
+        start += tl.program_id(2) * span
+        end = tl.minimum(end, start + span)
+
+    highest, total = tl.full((ROWS,), _NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
+    sums = tl.zeros((ROWS, PADDED_DIM), tl.float32)
+    for tile in range(start, end, POSITIONS):
+        seen = tile + tl.arange(0, POSITIONS)
+        cached = (seen >= earliest) & (seen < end)  # any other slot may hold a NaN
+        blocks = tl.load(block_tables + seen // BLOCK_SIZE, cached, 0)
+        places = place_of(blocks, head, seen % BLOCK_SIZE, KV_HEADS, BLOCK_SIZE, DIM)
+        inside = cached[:, None] & (dims < DIM)
+        key = widened_keys(tl.load(keys + places[:, None] + dims, inside, 0)).to(query.dtype)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if keys.dtype.element_ty == tl.int8:
+            scores *= key_scales(keys + places, cached)[None, :]
+        scores = tl.where((seen[None, :] <= own) & (seen[None, :] > own - window), scores, -INFINITY)
+        new_highest = tl.maximum(highest, tl.max(scores, 1))
+        odds, fading = tl.exp2(scores - new_highest[:, None]), tl.exp2(highest - new_highest)
+        value = widened_values(tl.load(values + places[:, None] + dims, inside, 0)).to(query.dtype)
+        sums = tl.dot(odds.to(query.dtype), value, sums * fading[:, None], input_precision="ieee")
+        highest, total = new_highest, total * fading + tl.sum(odds, 1)
+
+    total = tl.where(total == 0, 1, total)  # an empty split
+    if weights is not None:
+        splits = (run * KV_HEADS * GROUP + heads) * tl.num_programs(2) + tl.program_id(2)
+        tl.store(weights + splits, highest + tl.log2(total), rows < GROUP)
+        at = splits.to(tl.int64)[:, None] * DIM + dims
+    tl.store(out + at, (sums / total[:, None]).to(out.dtype.element_ty), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    results: tensor,
+    weights: tensor,
+    out: tensor,
+    runs: tensor,
+    splits: tensor,
+    DIM: constexpr,
+    PADDED_DIM: constexpr,
+    MOST: constexpr,
+) -> None:
+    run, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    each, dims = tl.arange(0, MOST), tl.arange(0, PADDED_DIM)
+    at = (run * heads + head) * splits + each
+    logs = tl.load(weights + at, each < splits, -INFINITY)
+    shares = tl.exp2(logs - tl.max(logs))
+    parts = tl.load(results + at[:, None] * DIM + dims[None, :], (each < splits)[:, None] & (dims < DIM)[None, :], 0)
+    merged = tl.sum(parts * shares[:, None], 0) / tl.sum(shares)
+    out += (tl.load(runs + 3 * run).to(tl.int64) * heads + head) * DIM + dims
+    tl.store(out, merged.to(out.dtype.element_ty), dims < DIM)
+
+
+def attend(
+    queries: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    runs: Runs,
+    positions: Tensor,
+    block_tables: Tensor,
+    scale: float,
+    window: int,
+) -> None:
+    """Fills the rows of `out` that the runs cover. `cache` is one layer's keys and values."""
+    kv_heads, block_size, dim = cache.shape[2:]
+    count, heads, padded_dim = len(runs.table), queries.shape[1] // dim, max(triton.next_power_of_2(dim), _LEAST_DOT)
+    results, weights = out, None
+    if runs.splits > 1:
+        weights = out.new_empty((count, heads, runs.splits), dtype=torch.float32)
+        results = weights.new_empty((*weights.shape, dim))
+    key_bytes = padded_dim * max(queries.itemsize, cache.itemsize)
+    _attend[count, kv_heads, runs.splits](
+        queries,
+        cache[0],
+        cache[1],
+        results,
+        weights,
+        runs.table,
+        positions,
+        block_tables,
+        scale * math.log2(math.e),
+        min(window or _NO_WINDOW, _NO_WINDOW),
+        kv_heads,
+        block_size,
+        dim,
+        heads // kv_heads,
+        padded_dim,
+        runs.rows,
+        64 if key_bytes <= 256 else 32 if key_bytes <= 512 else _LEAST_DOT,
+        num_warps=8 if runs.rows * padded_dim > 8192 else 4,
+        num_stages=3,
+    )
+    if weights is not None:
+        _merge[count, heads](results, weights, out, runs.table, runs.splits, dim, padded_dim, MOST_SPLITS)

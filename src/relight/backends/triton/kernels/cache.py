@@ -1,0 +1,154 @@
+"""Rotating queries and keys, and the KV cache's formats. csrc/kernels/kv_cache.h explains the 8-bit one.
+
+A layer's keys, and its values, are [block, KV head, position, dimension].
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from relight.backends.triton.kernels.numbers import from_float8, is_finite, nearest, to_float8
+
+_SCALE_BITS, _SMALLEST_SCALE = constexpr(8), constexpr((127 - 20) << 3)
+_NOT_FINITE, _NAN_BYTE, _LARGEST_CODE = constexpr(255), constexpr(0x7F), constexpr(125.0)
+
+
+@triton.jit
+def place_of(
+    block: tensor, head: tensor, offset: tensor, KV_HEADS: constexpr, BLOCK_SIZE: constexpr, DIM: constexpr
+) -> tensor:
+    return ((block.to(tl.int64) * KV_HEADS + head) * BLOCK_SIZE + offset) * DIM
+
+
+@triton.jit
+def _step(spelled: tensor) -> tensor:
+    return ((spelled + _SMALLEST_SCALE) << 20).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def key_scales(starts: tensor, cached: tensor) -> tensor:
+    """For keys of 8 bits. Each scale is spelled in the lowest bits of its key's first bytes."""
+    places = tl.arange(0, _SCALE_BITS)[None, :]
+    spelled = tl.sum((tl.load(starts[:, None] + places, cached[:, None], 0).to(tl.int32) & 1) << places, 1)
+    return tl.where(spelled == _NOT_FINITE, float("nan"), _step(spelled) * _step(spelled))
+
+
+@triton.jit
+def widened_keys(keys: tensor) -> tensor:
+    """Those of 8 bits still lack their scales."""
+    if keys.dtype == tl.int8:
+        keys = keys.to(tl.float32) * tl.abs(keys.to(tl.float32))
+    return keys
+
+
+@triton.jit
+def widened_values(values: tensor) -> tensor:
+    if values.dtype == tl.int8:
+        values = from_float8(values.to(tl.uint8, bitcast=True))
+    return values
+
+
+@triton.jit
+def _key_codes(key: tensor, value: tensor, dims: tensor) -> tensor:
+    roots = tl.sqrt_rn(tl.abs(key))
+    rounded_up = (tl.div_rn(tl.max(roots), _LARGEST_CODE).to(tl.int32, bitcast=True) + 0xFFFFF) >> 20
+    spelled = tl.minimum(tl.maximum(rounded_up - _SMALLEST_SCALE, 0), _NOT_FINITE - 1)
+    ratios = tl.minimum(tl.div_rn(roots, _step(spelled)), _LARGEST_CODE) * tl.where(key < 0, -1.0, 1.0)
+    bits = spelled >> tl.minimum(dims, _SCALE_BITS) & 1
+    codes = tl.where(dims < _SCALE_BITS, 2 * nearest((ratios - bits) * 0.5) + bits, nearest(ratios))
+    return tl.where(tl.min((is_finite(key) & is_finite(value)).to(tl.int32)) == 1, codes, _NAN_BYTE).to(tl.int8)
+
+
+@triton.jit
+def _narrowed(x: tensor, DTYPE: constexpr) -> tensor:
+    if DTYPE == tl.float16:  # it saturates, and a NaN stays one
+        x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
+    return x.to(DTYPE)
+
+
+@triton.jit
+def _rotated(
+    heads: tensor, live: tensor, dims: tensor, weight: tensor, eps: tensor, angles: tensor, DIM: constexpr, PAIRS: constexpr
+) -> tensor:
+    """Norms and rotates the heads that start at these pointers. Dimensions d and d + PAIRS turn together."""
+    partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
+    turns = dims < 2 * PAIRS
+    x = tl.load(heads + dims, live & (dims < DIM), 0).to(tl.float32)
+    other = tl.load(heads + partners, live & turns, 0).to(tl.float32)
+    if weight is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+        x = x * factor * tl.load(weight + dims, dims < DIM, 0)
+        other = other * factor * tl.load(weight + partners, turns, 0)
+    if angles is not None:
+        angles += tl.program_id(0) * 2 * PAIRS + tl.minimum(dims, partners)
+        x = x * tl.load(angles, turns, 1) + tl.where(dims < PAIRS, -other, other) * tl.load(angles + PAIRS, turns, 0)
+    return x
+
+
+@triton.jit
+def _rotate_and_write(
+    qkv: tensor,
+    queries: tensor,
+    keys: tensor,
+    values: tensor,
+    slots: tensor,
+    angles: tensor,
+    query_weight: tensor,
+    key_weight: tensor,
+    eps: tensor,
+    KV_HEADS: constexpr,
+    BLOCK_SIZE: constexpr,
+    DIM: constexpr,
+    GROUP: constexpr,
+    PAIRS: constexpr,
+    PADDED_GROUP: constexpr,
+    PADDED_DIM: constexpr,
+) -> None:
+    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
+    qkv += token * (GROUP + 2) * KV_HEADS * DIM
+    members = tl.arange(0, PADDED_GROUP)[:, None]
+    starts = (head * GROUP + members) * DIM
+    x = _rotated(qkv + starts, members < GROUP, dims, query_weight, eps, angles, DIM, PAIRS)
+    queries += token * GROUP * KV_HEADS * DIM + starts + dims
+    tl.store(queries, x.to(queries.dtype.element_ty), (members < GROUP) & (dims < DIM))
+
+    slot = tl.load(slots + token)
+    if slot >= 0:
+        qkv += (GROUP * KV_HEADS + head) * DIM
+        key = _rotated(qkv, dims < DIM, dims, key_weight, eps, angles, DIM, PAIRS)
+        value = tl.load(qkv + KV_HEADS * DIM + dims, dims < DIM, 0).to(tl.float32)
+        at = place_of(slot // BLOCK_SIZE, head, slot % BLOCK_SIZE, KV_HEADS, BLOCK_SIZE, DIM) + dims
+        if keys.dtype.element_ty == tl.int8:
+            tl.store(keys + at, _key_codes(key, value, dims), dims < DIM)
+            tl.store(values + at, to_float8(value).to(tl.int8, bitcast=True), dims < DIM)
+        else:
+            tl.store(keys + at, _narrowed(key, keys.dtype.element_ty), dims < DIM)
+            tl.store(values + at, _narrowed(value, keys.dtype.element_ty), dims < DIM)
+
+
+def rotate_and_write(
+    qkv: Tensor, cache: Tensor, slots: Tensor, angles: Tensor | None, head_norms: tuple[Tensor, Tensor, float] | None
+) -> Tensor:
+    """Returns the queries. `cache` is one layer's keys and values. A token with a negative slot is not cached."""
+    kv_heads, block_size, dim = cache.shape[2:]
+    group = qkv.shape[1] // (kv_heads * dim) - 2
+    queries = qkv.new_empty((len(qkv), group * kv_heads * dim))
+    _rotate_and_write[len(qkv), kv_heads](
+        qkv,
+        queries,
+        cache[0],
+        cache[1],
+        slots,
+        angles,
+        *(head_norms or (None, None, 0.0)),
+        kv_heads,
+        block_size,
+        dim,
+        group,
+        0 if angles is None else angles.shape[1] // 2,
+        triton.next_power_of_2(group),
+        triton.next_power_of_2(dim),
+        num_warps=2,
+    )
+    return queries

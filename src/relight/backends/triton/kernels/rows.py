@@ -1,0 +1,72 @@
+"""What works on each token's row by itself: norms, biases and activations."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from relight.backends.triton.kernels.numbers import activated, gated
+from relight.config.model.shape import Activation
+
+_COLUMNS = 2048
+
+
+@triton.jit
+def _norm(
+    x: tensor,
+    residual: tensor,
+    weight: tensor,
+    bias: tensor,
+    out: tensor,
+    total: tensor,
+    eps: tensor,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    row = tl.load(x + at, inside, 0).to(tl.float32)
+    if residual is not None:
+        row += tl.load(residual + at, inside, 0).to(tl.float32)
+        tl.store(total + at, row.to(total.dtype.element_ty), inside)
+    if bias is not None:
+        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0)
+    row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(weight + columns, inside, 0)
+    if bias is not None:
+        row += tl.load(bias + columns, inside, 0)
+    tl.store(out + at, row.to(out.dtype.element_ty), inside)
+
+
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum."""
+    tokens, width = x.shape
+    out, total = x.new_empty(x.shape), x if residual is None else x.new_empty(x.shape)
+    block = triton.next_power_of_2(width)
+    _norm[tokens,](x, residual, weight, bias, out, total, eps, width, block, num_warps=min(max(block // 512, 1), 16))
+    return out, total
+
+
+@triton.jit
+def _finish(
+    x: tensor, bias: tensor, out: tensor, WIDTH: constexpr, ACTIVATION: constexpr, GATED: constexpr, BLOCK: constexpr
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    row = tl.load(x + token * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    if bias is not None:
+        row += tl.load(bias + columns, columns < WIDTH, 0)
+    if GATED:
+        halves = tl.program_id(1) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+        row = gated(row, ACTIVATION)
+        tl.store(out + token * (WIDTH // 2) + halves, row.to(out.dtype.element_ty), halves < WIDTH // 2)
+    else:
+        tl.store(out + token * WIDTH + columns, activated(row, ACTIVATION).to(out.dtype.element_ty), columns < WIDTH)
+
+
+def finish(x: Tensor, bias: Tensor | None, activation: Activation | None, is_gated: bool) -> Tensor:
+    """Adds the bias to a product's result, and activates it. It may overwrite `x`."""
+    if bias is None and activation is None:
+        return x
+    tokens, width = x.shape
+    out = x.new_empty((tokens, width // 2)) if is_gated else x
+    _finish[tokens, triton.cdiv(width, _COLUMNS)](x, bias, out, width, activation, is_gated, _COLUMNS)
+    return out
