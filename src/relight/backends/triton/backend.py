@@ -1,0 +1,84 @@
+"""The triton back end."""
+
+import dataclasses
+
+import torch
+
+from relight.backends.interface import Bytes, DeviceMemory, KvShape, Limits, Packed, Piece, Slab
+from relight.backends.ops import Model, Weight
+from relight.backends.torch.matrices import torch_dtype
+from relight.backends.triton import layout
+from relight.backends.triton.adapters import AdapterBanks
+from relight.backends.triton.device import Device
+from relight.backends.triton.executor import TritonExecutor
+from relight.backends.triton.graphs import graph_sizes
+from relight.backends.triton.ops import Loaded
+from relight.backends.triton.rehearsal import rehearse
+from relight.backends.triton.resident import ResidentWeights
+from relight.config.encoding import BITS, Encoding, Float
+
+_BYTES_A_GRAPH = 8 << 20  # an allowance for what the driver keeps of each
+
+
+class TritonBackend:
+    runs_ahead, rounds_inputs = True, False
+
+    def __init__(self, device: Device, dtype: Float, *, batch_invariant: bool = False, graphs: bool = True) -> None:
+        self._device, self._floats, self._graphs = device, torch_dtype(dtype), graphs
+        self.kv_dtype, self.batch_invariant = dtype, batch_invariant
+        self.description = f"triton ({device.name}, {dtype}{', batch-invariant' * batch_invariant})"
+        self._rehearsed: list[tuple[Packed, ResidentWeights]] = []
+
+    def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
+        return layout.packed_bytes(weight, encoding, self._floats)
+
+    def pack(self, into: Piece, part: int, first_output: int, slab: Slab) -> None:
+        layout.pack(into, part, first_output, slab, self._floats, self._device.where)
+
+    def kv_block_bytes(self, kv: KvShape) -> int:
+        return 2 * kv.layers * kv.kv_heads * kv.block_size * kv.head_dim * BITS[kv.dtype] // 8
+
+    def device_memory(self) -> DeviceMemory:
+        return self._device.memory()
+
+    def rehearse(self, model: Model, weights: Packed, kv: KvShape, limits: Limits) -> int:
+        self._rehearsed.append((weights, resident := ResidentWeights(weights, self._device, self._floats)))
+
+        def peak(limits: Limits) -> int:
+            def work() -> None:
+                rehearse(self._executor(model, resident, kv, limits, graphs=False), limits)
+
+            return self._device.peak_of(work)
+
+        limits, sizes = dataclasses.replace(limits, blocks=1), graph_sizes(limits)
+        eager = peak(limits)
+        if not self._graphs:
+            return eager
+        # The graphs' pool holds what the largest takes without one. Capturing them to find out would be exact, but
+        # dropping a graph also frees the cuBLAS workspace that the graphs of another model may be using.
+        pool = peak(Limits(sizes[-1], sizes[-1], blocks=1))
+        return eager + pool + len(sizes) * (2 if limits.adapters else 1) * _BYTES_A_GRAPH
+
+    def load(self, model: Model, weights: Packed, kv: KvShape, pool: Bytes | None, limits: Limits) -> TritonExecutor:
+        """Without a rehearsal this is a recovery, and streams are waiting. Then most graphs are left for later."""
+        rehearsed = next((resident for packed, resident in self._rehearsed if packed is weights), None)
+        resident = rehearsed or ResidentWeights(weights, self._device, self._floats)
+        executor = self._executor(model, resident, kv, limits, graphs=self._graphs)
+        if rehearsed and executor.graphs:
+            executor.graphs.capture_all()
+        return executor
+
+    def _executor(
+        self, model: Model, weights: ResidentWeights, kv: KvShape, limits: Limits, *, graphs: bool
+    ) -> TritonExecutor:
+        device, shape = self._device, (kv.layers, 2, limits.blocks, kv.kv_heads, kv.block_size, kv.head_dim)
+        loaded = Loaded(
+            weights,
+            AdapterBanks(list(weights.matrices), limits, device, self._floats),
+            torch.empty(shape, dtype=torch.int8 if kv.dtype == "float8" else torch_dtype(kv.dtype), device=device.where),
+            torch.zeros(limits.logit_rows, dtype=torch.int32, device=device.where),
+            self._floats,
+            self.batch_invariant,
+            device.processors,
+        )
+        return TritonExecutor(model, loaded, device, limits, graphs=graphs)

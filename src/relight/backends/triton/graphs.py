@@ -1,0 +1,86 @@
+"""Replays decoding steps as CUDA graphs, since launching hundreds of kernels takes Python longer than they run.
+
+A step is padded to the next size that has a graph, and copied into the one buffer that all graphs read. Each token is
+a run of its own, so a graph also serves the several tokens of a speculating sequence.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relight.backends.interface import Limits
+from relight.backends.step import BASE_MODEL, Step
+from relight.backends.triton.batch import Batch, has_adapters
+from relight.backends.triton.device import ALIGNMENT, Device
+
+_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_TABLE_ENTRIES = 1 << 22
+_NO_SLOT = -1
+_NO_TOKENS = Step(*(np.zeros(length, np.int32) for length in (0, 0, 0, 0, 1, 1, 1, 0)))
+
+
+def graph_sizes(limits: Limits) -> list[int]:
+    most = min(limits.tokens, limits.logit_rows, _SIZES[-1])
+    return [*_SIZES[: bisect_left(_SIZES, most)], most]
+
+
+class Graphs:
+    def __init__(self, forward: Callable[[Batch], Tensor], device: Device, limits: Limits) -> None:
+        self._forward, self._device, self._sizes = forward, device, graph_sizes(limits)
+        self._column = -(-self._sizes[-1] * 4 // ALIGNMENT) * ALIGNMENT // 4
+        self._inputs = torch.empty(7 * self._column + _TABLE_ENTRIES, dtype=torch.int32, device=device.where)
+        self._replays: dict[tuple[int, bool], Callable[[], None]] = {}  # by size, and whether it applies adapters
+        self._logits: Tensor | None = None
+        # The largest goes first, so that the others fit into the memory that it leaves in their shared pool.
+        self._run(_NO_TOKENS, self._sizes[-1])
+
+    def capture_all(self) -> None:
+        """Otherwise each is captured when a step first needs it, as those with adapters always are."""
+        for size in self._sizes[:-1]:
+            self._run(_NO_TOKENS, size)
+
+    def fits(self, step: Step) -> bool:
+        tokens = len(step.token_ids)
+        return len(step.logit_rows) == tokens <= self._sizes[-1] and len(step.block_tables) <= _TABLE_ENTRIES
+
+    def run(self, step: Step) -> Tensor:
+        """Returns the logits, which the next call overwrites."""
+        return self._run(step, self._sizes[bisect_left(self._sizes, len(step.token_ids))])
+
+    def _run(self, step: Step, size: int) -> Tensor:
+        self._load(step)
+        key = (size, has_adapters(step))
+        if replay := self._replays.get(key):
+            replay()
+        else:
+            self._launch(*key)
+            self._replays[key] = self._device.capture(lambda: self._launch(*key))
+        assert self._logits is not None
+        return self._logits[: len(step.token_ids)]
+
+    def _load(self, step: Step) -> None:
+        """A padding token caches nothing, and attends to the first sequence's first position."""
+        column, tokens = self._column, len(step.token_ids)
+        staged = self._device.staging(4 * (7 * column + len(step.block_tables))).view(torch.int32)
+        memory = staged.numpy()
+        columns, runs = memory[: 4 * column].reshape(4, column), memory[4 * column : 7 * column].reshape(column, 3)
+        columns[:, :tokens] = step.token_ids, step.positions, step.slots, step.adapters
+        columns[:, tokens:] = [[0], [0], [_NO_SLOT], [BASE_MODEL]]
+        runs[:, 0], runs[:, 1], runs[tokens:, 2] = np.arange(column), 1, 0
+        runs[:tokens, 2] = np.repeat(step.table_starts[:-1], np.diff(step.token_starts))
+        memory[7 * column :] = step.block_tables
+        self._inputs[: len(staged)].copy_(staged, non_blocking=True)
+
+    def _launch(self, size: int, adapted: bool) -> None:
+        column = self._column
+        token_ids, positions, slots, adapters = self._inputs[: 4 * column].view(4, column)[:, :size]
+        runs, block_tables = self._inputs[4 * column : 7 * column].view(column, 3)[:size], self._inputs[7 * column :]
+        logits = self._forward(
+            Batch(token_ids, positions, slots, block_tables, adapters if adapted else None, None, lambda _: (runs, None))
+        )
+        if self._logits is None:
+            self._logits = torch.empty_like(logits)
+        self._logits[:size].copy_(logits)  # so that no graph keeps any of the pool to itself

@@ -1,0 +1,36 @@
+"""Made-up steps that take every kernel, and the most memory, that real ones can."""
+
+import numpy as np
+
+from relight.backends.interface import Executor, Limits
+from relight.backends.sampling import NO_IDS, SampleRow, ScoreRow
+from relight.backends.step import BASE_MODEL, Step
+
+_TOP_LOGPROBS = 20
+
+
+def rehearse(executor: Executor, limits: Limits) -> None:
+    """The executor needs only one KV block. Kernels change with a step's size just above powers of two."""
+    sizes = [limits.tokens, *((1 << power) + 1 for power in reversed(range((limits.tokens - 1).bit_length()))), 1]
+    for tokens in sizes:
+        rows = min(tokens, limits.logit_rows)
+        for chunks in ([tokens], [1] * rows):
+            executor.forward(_step(chunks, rows, 0 if limits.adapters else BASE_MODEL))
+            if tokens == limits.tokens:
+                executor.sample([SampleRow(row, 1.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, NO_IDS, NO_IDS) for row in range(rows)])
+                executor.score([ScoreRow(row, 0, _TOP_LOGPROBS) for row in range(rows)])
+
+
+def _step(chunks: list[int], logit_rows: int, adapter: int) -> Step:
+    tokens = sum(chunks)
+    columns = (
+        [0] * tokens,
+        [position for length in chunks for position in range(length)],
+        [0] * tokens,
+        [adapter] * tokens,
+        np.cumsum([0, *chunks]),
+        [0] * (len(chunks) + 1),
+        [0] * tokens,
+        range(tokens - logit_rows, tokens),
+    )
+    return Step(*(np.array(column, np.int32) for column in columns))
