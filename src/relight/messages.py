@@ -63,12 +63,19 @@ class Capacity(Struct, frozen=True):
     blocks: int
 
 
+class Placement(Struct, frozen=True):
+    kernels: Literal["native", "torch", "triton"]
+    device: str
+    half: bool = False  # the torch back end multiplies in float16
+
+
 class Precedent(Struct, frozen=True):
     """What the first engine worked out. Later ones follow it, and so need neither the files nor a new plan."""
 
     capacity: Capacity
     encodings: list[list[Encoding]]  # for each part of each weight
     draft_encodings: list[list[Encoding]] = []
+    placement: Placement | None = None  # the kept weights have its layout, even if its GPU has gone
 
 
 class Draft(Struct, frozen=True):
@@ -137,9 +144,10 @@ class DropAdapter(Message):
 
 
 class Rerun(Message):
-    """Runs exactly one step: each sequence from a start position to an end. Then the engine exits."""
+    """Runs exactly the steps that were in flight, and then the engine exits."""
 
-    chunks: list[tuple[Admit, int, int]]
+    admissions: list[Admit]  # each one's sequence id is its index
+    steps: list[list[tuple[int, int, int]]]  # as in StepStarted
 
 
 class Loading(Message):
@@ -155,6 +163,7 @@ class Ready(Message):
     operations: list[str]  # the names for the index in the PROGRESS_KEY segment
     notes: list[str]
     adaptable: dict[str, tuple[int, int]] = {}  # with --enable-lora, the outputs and inputs of each such module
+    wants_spare: bool = False  # its imports take long, and much else must be done again after a crash
 
 
 class StartupFailed(Message):
@@ -176,7 +185,10 @@ class SequenceOutput(Struct, array_like=True):
 
 
 class StepStarted(Message):
-    """Sent before a step runs, so that the front knows the batch even if the engine never speaks again."""
+    """Sent before a step runs, so that the front knows the batch even if the engine never speaks again.
+
+    The step before may still be running. Steps are done in the order in which they were started.
+    """
 
     chunks: list[tuple[int, int, int]]  # sequence id, start position, end position
 

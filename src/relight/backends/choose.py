@@ -1,23 +1,114 @@
 """Picks the back end for --kernels and --device, and imports only that one."""
 
+import os
+import re
 from importlib.util import find_spec
 
+from relight.backends import cuda
 from relight.backends.interface import Backend
+from relight.config.encoding import Float
+from relight.config.settings import EngineSettings
 from relight.errors import StartupError
+from relight.messages import Placement
+
+_OLDEST_FOR_TRITON = 80
+_INSTALL = 'In the checkout, run `pip install ".[gpu]"`.'
+_DTYPES: dict[str, Float] = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
+_DTYPES |= {"float": "float32", "float32": "float32"}
 
 
-def choose_backend(kernels: str, device: str, threads: int) -> Backend:
-    device = "cpu" if device == "auto" else device
-    if kernels == "native" or (kernels == "auto" and device == "cpu"):
-        if device != "cpu":
-            raise StartupError(f"The native kernels run only on the CPU. For --device {device}, use --kernels torch.")
+def place(settings: EngineSettings) -> tuple[Placement, list[str]]:
+    """Settles what `auto` means on this machine. Also returns notes for the operator."""
+    kernels, device = settings.kernels, settings.device
+    if kernels == "native" and device not in ("auto", "cpu"):
+        raise StartupError(f"The native kernels run only on the CPU. For --device {device}, use --kernels torch.")
+    on_cpu = Placement("native" if kernels == "auto" else kernels, "cpu")
+    if kernels == "native" or device == "cpu":
+        return on_cpu, []
+    gpus = cuda.capabilities()
+    if device == "auto":
+        if not gpus:
+            return on_cpu, []
+        if kernels == "auto" and (lack := _lack_for_gpu()):
+            return on_cpu, [f"There is an NVIDIA GPU, but {lack}, so the model runs on the CPU. {_INSTALL}"]
+        device = "cuda"
+    if not (named := re.fullmatch(r"cuda(?::(\d{1,4}))?", device)):
+        return Placement("torch" if kernels == "auto" else kernels, device), []
+    if (index := int(named[1] or 0)) >= len(gpus):
+        if kernels == "torch":  # PyTorch for AMD's GPUs calls them cuda too
+            return Placement(kernels, device), []
+        raise StartupError(
+            f"There is no --device {device}: NVIDIA's driver shows {len(gpus)} GPU(s). Look at nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES. For another maker's GPU, use --kernels torch."
+        )
+    return _on_gpu(kernels, f"cuda:{index}", gpus[index])
+
+
+def _on_gpu(kernels: str, device: str, capability: int) -> tuple[Placement, list[str]]:
+    if capability >= _OLDEST_FOR_TRITON or kernels == "torch":
+        return Placement("torch" if kernels == "torch" else "triton", device), []
+    too_old = f"This GPU is sm_{capability}, and the triton kernels need sm_{_OLDEST_FOR_TRITON} or newer."
+    if kernels == "triton":
+        raise StartupError(f"{too_old} Leave out --kernels.")
+    return Placement("torch", device, half=True), [f"{too_old} It runs the slower torch back end, in float16."]
+
+
+def _lack_for_gpu() -> str | None:
+    if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
+        return f"{missing[0]} is not installed"
+    import torch
+
+    return None if torch.cuda.is_available() else f"torch {torch.__version__} can't use it with this driver"
+
+
+def open_backend(placement: Placement, settings: EngineSettings, stored: Float, threads: int) -> Backend:
+    """`stored` is the type of the checkpoint's floats."""
+    if placement.kernels == "native":
         if find_spec("relight.backends.native._kernels") is None:
             raise StartupError("The native kernels are not compiled. Run `pip install .`, or use --kernels torch.")
         from relight.backends.native.backend import NativeBackend
 
         return NativeBackend(threads)
     if find_spec("torch") is None:
-        raise StartupError('The torch back end needs PyTorch. In the checkout, run `pip install ".[gpu]"`.')
+        raise StartupError(f"The {placement.kernels} back end needs PyTorch. {_INSTALL}")
+    if placement.kernels == "triton":
+        return _open_triton(placement.device, settings, stored, threads)
+    if settings.batch_invariant:
+        raise StartupError("The torch back end has no --batch-invariant kernels. The native and triton ones have.")
     from relight.backends.torch.backend import TorchBackend
 
-    return TorchBackend(device, threads)
+    return TorchBackend(placement.device, threads, half=placement.half and _DTYPES.get(settings.dtype) != "float32")
+
+
+def _open_triton(where: str, settings: EngineSettings, stored: Float, threads: int) -> Backend:
+    if find_spec("triton") is None:
+        raise StartupError(f"The triton back end needs Triton. {_INSTALL}")
+    interpreted = where == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not (interpreted or where.startswith("cuda:")):
+        raise StartupError("The triton kernels need an NVIDIA GPU. To check them without one, set TRITON_INTERPRET=1.")
+    if not interpreted and (lack := _lack_for_gpu()):
+        raise StartupError(f"There is an NVIDIA GPU, but {lack}. {_INSTALL}")
+    import torch
+
+    from relight.backends.triton.backend import TritonBackend
+    from relight.backends.triton.device import Gpu
+    from relight.backends.triton.interpreter import Interpreter
+
+    torch.set_num_threads(threads)
+    usual: Float = "float32" if interpreted else "float16" if stored == "float16" else "bfloat16"
+    if (dtype := _DTYPES.get(settings.dtype, usual)) == "bfloat16" and interpreted:
+        raise StartupError("Triton's interpreter can't multiply in bfloat16. Use --dtype float16 or float32.")
+    device = Interpreter() if interpreted else Gpu(int(where.removeprefix("cuda:")))
+    return TritonBackend(device, dtype, batch_invariant=settings.batch_invariant, graphs=not settings.enforce_eager)
+
+
+def import_ahead(kernels: str) -> None:
+    """Does the slow part of `open_backend` that needs no device."""
+    if kernels == "triton":
+        from triton.runtime.cache import triton_key
+
+        import relight.backends.triton.backend
+
+        triton_key()  # it hashes the whole compiler, before the first kernel can be found in the cache
+    elif kernels == "torch":
+        import relight.backends.torch.backend  # noqa: F401

@@ -1,6 +1,6 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from relight.backends.ops import Model, Part, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Ints, Step
-from relight.config.encoding import Dtype, Encoding
+from relight.config.encoding import Dtype, Encoding, Float
 from relight.messages import Score
 
 Bytes = NDArray[np.uint8]
@@ -67,8 +67,16 @@ class Limits:
     adapter_rank: int = 0
 
 
+class DeviceMemory(NamedTuple):
+    free: int
+    total: int
+
+
 class Executor(Protocol):
-    """One loaded model. Rows are those of the last forward pass's logits."""
+    """One loaded model. Rows are those of the last forward pass's logits.
+
+    Calls take effect in their order, but may return before they have. Then looking into a result waits for it.
+    """
 
     def report_progress(self, into: NDArray[np.int64]) -> list[str]:
         """Keeps the running operation's index in into[0] from now on, and returns the operations' names.
@@ -81,11 +89,13 @@ class Executor(Protocol):
 
     def forward(self, step: Step) -> None: ...
 
-    def sample(self, rows: list[SampleRow]) -> list[int]:
+    def sample(self, rows: list[SampleRow]) -> Sequence[int]:
         """Gives NOT_FINITE for a row with a NaN or an infinity."""
 
-    def score(self, rows: list[ScoreRow]) -> list[Score | None]:
+    def score(self, rows: list[ScoreRow]) -> Sequence[Score | None]:
         """Gives None for a row with a NaN or an infinity."""
+
+    def wait(self) -> None: ...
 
     def logits(self) -> NDArray[np.float32]: ...
 
@@ -93,6 +103,9 @@ class Executor(Protocol):
 class Backend(Protocol):
     description: str
     batch_invariant: bool  # a token's result has the same bits in any batch
+    runs_ahead: bool  # its executors return before their work is done
+    rounds_inputs: bool  # it multiplies integer weights as integers
+    kv_dtype: Float  # unless the settings name one
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int: ...
 
@@ -101,8 +114,11 @@ class Backend(Protocol):
 
     def kv_block_bytes(self, kv: KvShape) -> int: ...
 
-    def device_memory(self) -> int | None:
-        """Free bytes on the accelerator, or None when the model runs in the host's memory."""
+    def device_memory(self) -> DeviceMemory | None:
+        """None when the model runs in the host's memory."""
+
+    def rehearse(self, model: Model, weights: Packed, kv: KvShape, limits: Limits) -> int | None:
+        """Compiles whatever steps will need. Returns their peak beside weights and pool, if it can measure that."""
 
     def load(self, model: Model, weights: Packed, kv: KvShape, pool: Bytes | None, limits: Limits) -> Executor:
         """`pool` is [blocks, kv_block_bytes], perhaps with gaps between blocks. An accelerator makes its own."""

@@ -46,8 +46,12 @@ class SampleRow(NamedTuple):
 
 class ScoreRow(NamedTuple):
     row: int
-    token_id: int
+    token_id: int  # or a reference to one of the latest samples
     top: int
+
+    def resolved(self, samples: list[int]) -> "ScoreRow":
+        """A row whose sample has failed has no score either, whatever the token."""
+        return self if self.token_id >= 0 else ScoreRow(self.row, max(samples[-1 - self.token_id], 0), self.top)
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:

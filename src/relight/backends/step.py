@@ -10,7 +10,7 @@ BASE_MODEL = -1  # in place of an adapter's index
 
 
 def sample_reference(index: int) -> int:
-    """An input id that stands for the previous step's sample number `index`, which may not have been read yet."""
+    """A token id that stands for number `index` of the latest samples, which may not have been read yet."""
     return -1 - index
 
 

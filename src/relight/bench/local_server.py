@@ -52,7 +52,8 @@ class LocalServer:
         return self._process.poll() is None
 
     def engine(self) -> psutil.Process:
-        return self._front.children()[0]
+        """The oldest child, as there may be a spare."""
+        return min(self._front.children(), key=psutil.Process.create_time)
 
     def footprint(self) -> Footprint:
         """Leaves out the shared weights and KV pool, of which a new engine has at first touched only a part."""

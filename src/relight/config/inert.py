@@ -10,7 +10,6 @@ SWITCHES = (
     "enable_prompt_tokens_details",
     "enable_request_id_headers",
     "enable_server_load_tracking",
-    "enforce_eager",
     "trust_remote_code",
 )
 # Each with the values that it may have, or with none if it may have any.
@@ -19,7 +18,6 @@ VALUES: dict[str, tuple[str, ...]] = {
     "convert": ("auto", "none"),
     "cpu_offload_gb": (),
     "data_parallel_size": ("1",),
-    "gpu_memory_utilization": (),
     "guided_decoding_backend": (),
     "lora_dtype": (),
     "max_cpu_loras": (),

@@ -57,7 +57,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(description="seeds the requests that bring no seed", ge=-(2**63), le=2**63 - 1)] = 0
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
-        Meta(description="the KV cache's precision; auto is float16. float32 also keeps quantized products in float32"),
+        Meta(
+            description="on a GPU, the precision of the arithmetic; auto is the checkpoint's 16 bits. On a CPU, that of "
+            "the KV cache; auto is float16, and float32 also keeps quantized products in float32"
+        ),
     ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "float16", "bfloat16"],
@@ -67,24 +70,31 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Count | Literal["auto"] | None,
         Meta(description="tokens in a prompt plus its output (default: the model's limit, or what fits)", extra=SIZE),
     ] = None
-    max_num_seqs: Annotated[Count, Meta(description="sequences that run at once")] = 128
+    max_num_seqs: Annotated[
+        Count | None, Meta(description="sequences that run at once (default: 128, or 256 on a GPU)")
+    ] = None
     max_num_batched_tokens: Annotated[
         Count | None,
         Meta(
-            description="the most tokens in one step (default: 512, or the context without chunked prefill)", extra=SIZE
+            description="the most tokens in one step (default: 512, 4096 on a GPU, or the context without chunked "
+            "prefill)",
+            extra=SIZE,
         ),
     ] = None
     block_size: Annotated[int, Meta(description="tokens in a KV block", ge=16, le=1024, multiple_of=16)] = 16
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2**46)] | None,
-        Meta(description="the most that the KV cache may grow to (default: half the free memory)", extra=SIZE),
+        Meta(description="the most that the KV cache may grow to (default on a CPU: half the free memory)", extra=SIZE),
     ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(description="the share of a GPU's memory to take, unless --kv-cache-memory-bytes is given")
+    ] = 0.92
     enable_prefix_caching: Annotated[bool, Meta(description="compute a shared prefix only once")] = True
     enable_chunked_prefill: Annotated[bool, Meta(description="spread a long prompt over several steps")] = True
     speculative_config: Annotated[
         dict[str, Any],
         Meta(
-            description='how to guess tokens ahead: {"method": "ngram" (default) or "none"}, or {"model": DRAFT}',
+            description='how to guess tokens ahead: {"method": "ngram" (default on a CPU) or "none"}, or {"model": DRAFT}',
             extra=_JSON,
         ),
     ] = {}
@@ -92,9 +102,16 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_loras: Annotated[int, Meta(description="different adapters in one batch", ge=1, le=1024)] = 4
     max_lora_rank: Annotated[int, Meta(description="the highest rank that an adapter may have", ge=1, le=1024)] = 16
     kernels: Annotated[
-        Literal["auto", "native", "torch"], Meta(description="the back end; auto is native on a CPU, else torch")
+        Literal["auto", "native", "triton", "torch"],
+        Meta(description="the back end; auto is native on a CPU, triton on an NVIDIA GPU, and else torch"),
     ] = "auto"
-    device: Annotated[str, Meta(description="cpu, or a torch device such as cuda:0; auto is cpu")] = "auto"
+    device: Annotated[
+        str, Meta(description="cpu, or a torch device such as cuda:0; auto is an NVIDIA GPU if there is one")
+    ] = "auto"
+    enforce_eager: Annotated[bool, Meta(description="use no CUDA graphs")] = False
+    batch_invariant: Annotated[
+        bool, Meta(description="give the same bits in any batch on a GPU too, as the CPU always does")
+    ] = False
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="CPU threads for the kernels (default: the physical cores that this process may use)"),

@@ -1,4 +1,7 @@
-"""Started by the front as `python -m relight.engine CHANNEL KEEPER LIFELINE`, with those inherited descriptors."""
+"""Started by the front as `python -m relight.engine CHANNEL KEEPER LIFELINE`, with those inherited descriptors.
+
+A spare is also told its back end. It imports that, and may then wait for a long time.
+"""
 
 import contextlib
 import errno
@@ -17,24 +20,26 @@ from relight.errors import StartupError
 from relight.messages import OUT_OF_MEMORY_STATUS, Launch, StartupFailed
 
 
-def main(channel_descriptor: int, keeper_descriptor: int, lifeline: int) -> NoReturn:
+def main(channel_descriptor: int, keeper_descriptor: int, lifeline: int, spare_for: str = "") -> NoReturn:
     _prepare_process(lifeline)
+    from relight.backends.choose import import_ahead
     from relight.engine.loop import EngineLoop
     from relight.engine.segments import Keeper
     from relight.engine.startup import build_engine
 
+    import_ahead(spare_for)
     channel = Channel(socket.socket(fileno=channel_descriptor))
     if not isinstance(launch := channel.receive_one(), Launch):
         raise TypeError("An engine's first message must be a Launch.")
     try:
         keeper = Keeper(launch.segments, socket.socket(fileno=keeper_descriptor))
-        scheduler, runner, speculator, ready = build_engine(launch, keeper, channel.send)
+        scheduler, runner, speculator, ready, overlap = build_engine(launch, keeper, channel.send)
     except StartupError as error:
         channel.send(StartupFailed(str(error)))
         os._exit(1)
     gc.freeze()  # what exists now is never garbage, so later collections needn't walk it
     channel.send(ready)
-    loop = EngineLoop(channel, scheduler, runner, speculator=speculator)
+    loop = EngineLoop(channel, scheduler, runner, speculator=speculator, overlap=overlap)
     while True:
         loop.turn()
 
@@ -70,6 +75,6 @@ def _die(error: Exception) -> NoReturn:
 
 if __name__ == "__main__":
     try:
-        main(*map(int, sys.argv[1:]))
+        main(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])
     except Exception as error:
         _die(error)

@@ -66,6 +66,12 @@ class BlockPool:
         if prefix not in self._block_of and self._store.publish(block, prefix):
             self._block_of[prefix], self._prefix_of[block] = block, prefix
 
+    def withdraw(self, blocks: Sequence[int]) -> None:
+        """No further sequence will find these held blocks."""
+        for block in blocks:
+            if block in self._prefix_of:
+                del self._block_of[self._prefix_of.pop(block)]
+
     def release(self, blocks: Sequence[int]) -> None:
         # Last first: a block is of no use once an earlier one of its prefix is evicted.
         for block in reversed(blocks):

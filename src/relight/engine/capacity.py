@@ -1,20 +1,49 @@
 """Works out the context, step size and KV pool that fit, before any weight is loaded."""
 
+from relight.backends.interface import DeviceMemory
 from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.errors import StartupError
 from relight.messages import Capacity
 from relight.units import format_bytes
 
-_DEFAULT_STEP_TOKENS = 512  # on a CPU, a larger step is no more efficient, and it holds up the streams for longer
+# Sequences and tokens. A larger step is no more efficient, and it holds up the streams for longer.
+_CPU_STEP, _DEVICE_STEP = (128, 512), (256, 4096)
 _MIN_LOGIT_ROWS = 128  # enough to score a prompt at full speed
 _PROCESS_BYTES = 128 << 20  # for the two interpreters to grow into
+_CONTEXT_BYTES = 512 << 20  # about what a process takes of a GPU before its first allocation
+_MOST_SLOTS = 2**31 - 1
+
+
+def device_room(settings: EngineSettings, memory: DeviceMemory) -> tuple[int, list[str]]:
+    """The bytes that the engine may allocate, and a note if others have left it less than its share."""
+    if not 0 < (utilization := settings.gpu_memory_utilization) <= 1:
+        raise StartupError(f"--gpu-memory-utilization can't be {utilization:g}: give a share above 0, and at most 1.")
+    left = max(memory.free - _CONTEXT_BYTES, 0)  # the driver and cuBLAS go on allocating as they meet new work
+    share = max(int(utilization * memory.total) - min(memory.total - memory.free, _CONTEXT_BYTES), 0)
+    if settings.kv_cache_memory_bytes is not None:
+        return left, []
+    note = (
+        f"Only {format_bytes(memory.free)} of the GPU's {format_bytes(memory.total)} is free, which is less than "
+        f"--gpu-memory-utilization {utilization:g} asks for. The KV cache is smaller by that much."
+    )
+    return min(share, left), [note] * (share > memory.free)
 
 
 def plan_capacity(
-    settings: EngineSettings, model: ModelConfig, *, weight_bytes: int, block_bytes: int, available: int
+    settings: EngineSettings,
+    model: ModelConfig,
+    *,
+    weight_bytes: int,
+    block_bytes: int,
+    available: int,
+    on_device: bool = False,
+    measured: int | None = None,
 ) -> tuple[Capacity, list[str]]:
-    """`available` is the memory for weights, working buffers and the pool. Also returns notes for the operator."""
+    """`available` is the memory for weights, working buffers and the pool. Also returns notes for the operator.
+
+    Unless the buffers have been `measured`, they are estimated.
+    """
     requested = settings.max_model_len if isinstance(settings.max_model_len, int) else None
     if requested and requested > model.max_position_embeddings:
         raise StartupError(
@@ -22,20 +51,23 @@ def plan_capacity(
             "(max_position_embeddings in config.json)."
         )
     context = requested or model.max_position_embeddings
-    logit_rows, step_tokens = _logit_rows(settings), _step_tokens(settings, context)
-    spare = available - weight_bytes - working_bytes(settings, model)
+    sequences, step_tokens, logit_rows = _step_size(settings, context, on_device)
+    spare = available - weight_bytes - (working_bytes(settings, model, on_device) if measured is None else measured)
     if spare < block_bytes:
         raise StartupError(
             f"The model needs {format_bytes(available - spare + block_bytes)} with its buffers, "
             f"but only {format_bytes(available)} is available.\n"
-            "Free some memory, or choose a smaller model. `relight plan` shows which flags would make it fit."
+            f"Free some memory, {'raise --gpu-memory-utilization, ' * on_device}or choose a smaller model. "
+            "`relight plan` shows which flags would make it fit."
         )
 
     context_blocks = -(-context // settings.block_size)
-    if settings.kv_cache_memory_bytes is None:
+    if settings.kv_cache_memory_bytes is None and on_device:
+        blocks = min(spare // block_bytes, _MOST_SLOTS // settings.block_size)
+    elif settings.kv_cache_memory_bytes is None:
         # Half, so that the machine stays usable once the prefix cache has filled; more only to fit one context.
         blocks = min(max(spare // 2 // block_bytes, context_blocks), max(spare * 9 // 10 // block_bytes, 1))
-        blocks = min(blocks, context_blocks * max(settings.max_num_seqs, 16))
+        blocks = min(blocks, context_blocks * max(sequences, 16))
     elif settings.kv_cache_memory_bytes > spare:
         raise StartupError(
             f"--kv-cache-memory-bytes asks for {format_bytes(settings.kv_cache_memory_bytes)}, but only "
@@ -55,7 +87,7 @@ def plan_capacity(
             raise StartupError(f"{shortage}. Use --max-model-len {fitting} or less, or give the cache more memory.")
         notes.append(f"{shortage}, so the context is {fitting:,} tokens.")
         context = fitting
-    return Capacity(context, settings.max_num_seqs, step_tokens, min(logit_rows, step_tokens), blocks), notes
+    return Capacity(context, sequences, step_tokens, min(logit_rows, step_tokens), blocks), notes
 
 
 def shrink_capacity(capacity: Capacity, settings: EngineSettings, blocks_taken: int) -> tuple[Capacity, list[str]]:
@@ -71,26 +103,24 @@ def shrink_capacity(capacity: Capacity, settings: EngineSettings, blocks_taken: 
     return Capacity(context, sequences, tokens, max(capacity.logit_rows // 2, 1), blocks), [note]
 
 
-def _step_tokens(settings: EngineSettings, context: int) -> int:
-    tokens = settings.max_num_batched_tokens
-    if settings.enable_chunked_prefill:
-        return tokens or max(_DEFAULT_STEP_TOKENS, settings.max_num_seqs)
-    if tokens and tokens < context:
+def _step_size(settings: EngineSettings, context: int, on_device: bool) -> tuple[int, int, int]:
+    """The most sequences, tokens and rows of logits."""
+    usual_sequences, usual_tokens = _DEVICE_STEP if on_device else _CPU_STEP
+    sequences, tokens = settings.max_num_seqs or usual_sequences, settings.max_num_batched_tokens
+    if not settings.enable_chunked_prefill and tokens and tokens < context:
         raise StartupError(
             f"Without chunked prefill a whole prompt must fit in one step, but --max-num-batched-tokens {tokens} "
             f"is less than the context of {context}. Raise it, or lower --max-model-len."
         )
-    return tokens or max(context, settings.max_num_seqs)
+    tokens = tokens or max(usual_tokens if settings.enable_chunked_prefill else context, sequences)
+    return sequences, tokens, max(sequences, _MIN_LOGIT_ROWS)
 
 
-def _logit_rows(settings: EngineSettings) -> int:
-    return max(settings.max_num_seqs, _MIN_LOGIT_ROWS)
-
-
-def working_bytes(settings: EngineSettings, model: ModelConfig) -> int:
+def working_bytes(settings: EngineSettings, model: ModelConfig, on_device: bool) -> int:
     """An upper estimate of the float32 activations that are alive at once, and of the processes themselves."""
     context = settings.max_model_len if isinstance(settings.max_model_len, int) else model.max_position_embeddings
+    _, tokens, logit_rows = _step_size(settings, context, on_device)
     heads = (model.num_attention_heads + model.num_key_value_heads) * model.head_dim
     copies = model.num_experts_per_tok if model.num_local_experts else 0
     per_token = (6 + 2 * copies) * model.hidden_size + 3 * heads + 4 * model.active_inner_size
-    return 4 * (_step_tokens(settings, context) * per_token + _logit_rows(settings) * model.vocab_size) + _PROCESS_BYTES
+    return 4 * (tokens * per_token + logit_rows * model.vocab_size) + _PROCESS_BYTES

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from relight import machine
 from relight.backends.interface import Backend, Packed
 from relight.backends.ops import Weight
 from relight.config.encoding import Encoding
@@ -10,8 +11,10 @@ from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.engine.segments import Keeper, Segment
 from relight.engine.sizing import measure
+from relight.errors import StartupError
 from relight.messages import Loading
 from relight.models import build_model
+from relight.units import format_bytes
 from relight.weights.choose import choose_encodings, read_sources
 from relight.weights.source import Source
 
@@ -37,12 +40,18 @@ class Weights:
             self.encodings = kept_encodings
         else:
             self._sources = read_sources(model, Path(path), config, dummy=settings.load_format == "dummy")
-            self.encodings = choose_encodings(self._sources, settings.quantization, round_inputs=settings.rounds_inputs)
+            rounds = settings.rounds_inputs and backend.rounds_inputs
+            self.encodings = choose_encodings(self._sources, settings.quantization, round_inputs=rounds)
         self.sizes = measure(settings, config, model, self.encodings, backend)
 
     def load(self, report: Report, threads: int) -> Packed:
         layout = self.sizes.layout
         if (segment := self._keeper.find(self._key)) is None:
+            if layout.size > (available := machine.available_memory()):
+                raise StartupError(
+                    f"The weights take {format_bytes(layout.size)}, and the host has {format_bytes(available)} "
+                    "available. They stay there even beside a GPU, so that a new engine needn't read the files."
+                )
             self._fill(segment := Segment.create(self._key), report, threads)
             segment.seal()  # first, so that a half-written one is never kept
             report(Loading(layout.size, layout.size))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from relight.engine.channel import Channel
 from relight.engine.costs import Load
@@ -23,6 +23,7 @@ from relight.messages import (
     Idle,
     Refused,
     Rerun,
+    SequenceOutput,
     StepDone,
     StepStarted,
     ToEngine,
@@ -33,6 +34,13 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _COMPILING_SECONDS = 0.01  # how long new messages may wait while there is only a grammar to wait for
+_NOTICEABLE_SECONDS = 2e-4
+
+
+class _InFlight(NamedTuple):
+    plan: Plan
+    outputs: Callable[[], list[SequenceOutput]]
+    started: float
 
 
 class EngineLoop:
@@ -43,23 +51,50 @@ class EngineLoop:
         runner: Runner,
         clock: Callable[[], float] = time.monotonic,
         speculator: Speculator | None = None,
+        *,
+        overlap: bool = False,
     ) -> None:
+        """With `overlap`, each step is launched before the one before it is read, so the device never waits."""
         self._channel, self._scheduler, self._runner, self._clock = channel, scheduler, runner, clock
         self._grammars, self._speculator = Grammars(), speculator
+        self._overlap = overlap
+        self._in_flight: _InFlight | None = None
 
     def turn(self) -> None:
         """Takes in what the front has sent, and runs one step if there is work."""
         scheduler, grammars = self._scheduler, self._grammars
-        if not scheduler.has_work:
+        if not self._busy:
             self._channel.send(Idle(compiling=grammars.busy))
-        for message in self._channel.receive(timeout=0 if scheduler.has_work or grammars.busy else IDLE_SECONDS):
+        for message in self._channel.receive(timeout=0 if self._busy or grammars.busy else IDLE_SECONDS):
             self._handle(message)
         if grammars.busy:
-            for request, compiled in grammars.finished(timeout=0 if scheduler.has_work else _COMPILING_SECONDS):
+            for request, compiled in grammars.finished(timeout=0 if self._busy else _COMPILING_SECONDS):
                 self._admit(request, compiled)
         if plan := scheduler.plan():
             self._channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
+        if self._overlap:
+            self._step_ahead(plan)
+        elif plan:
             self._channel.hold(self._step(plan))
+
+    @property
+    def _busy(self) -> bool:
+        return self._scheduler.has_work or self._in_flight is not None
+
+    def _step_ahead(self, plan: Plan) -> None:
+        """The plan may be empty. Its forward pass keeps the device busy while the step before is read."""
+        started = self._clock()
+        if plan:
+            self._runner.forward(plan)
+        if before := self._in_flight:
+            asked, results = self._clock(), before.outputs()
+            if (ended := self._clock()) - asked > _NOTICEABLE_SECONDS:
+                started = ended  # the device was still busy with that step
+            outputs, seconds = self._scheduler.commit(before.plan, results), ended - before.started
+            if costs := self._scheduler.costs:
+                costs.observe(Load.of(before.plan), seconds)
+            self._channel.send(StepDone(outputs, seconds))
+        self._in_flight = _InFlight(plan, self._runner.start_sampling(plan), started) if plan else None
 
     def _step(self, plan: Plan) -> StepDone:
         named = load = Load.of(plan)

@@ -7,11 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from relight import machine
-from relight.backends.choose import choose_backend
+from relight.backends.choose import open_backend, place
+from relight.backends.interface import DeviceMemory
 from relight.config.model.gguf import is_gguf
 from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
-from relight.engine.capacity import plan_capacity, working_bytes
+from relight.engine.capacity import device_room, plan_capacity, working_bytes
 from relight.engine.segments import Keeper
 from relight.engine.sizing import Sizes, measure
 from relight.engine.speculation.startup import DraftModel
@@ -50,8 +51,12 @@ class Planner:
         self, settings: EngineSettings, path: Path, config: ModelConfig, memory: int | None, draft: Draft | None = None
     ) -> None:
         self._settings, self._path, self._config = settings, path, config
-        self._backend = choose_backend(settings.kernels, settings.device, 1)
-        self._available = memory or self._backend.device_memory() or machine.available_memory()
+        self._backend = open_backend(place(settings)[0], settings, config.dtype, 1)
+        self._on_device = (device := self._backend.device_memory()) is not None
+        if device:
+            self._available = device_room(settings, DeviceMemory(memory, memory) if memory else device)[0]
+        else:
+            self._available = memory or machine.available_memory()
         self._sources = read_sources(build_model(config), path, config, dummy=True)
         unread = replace(settings, load_format="dummy")
         self._draft_bytes = DraftModel(draft, unread, self._backend, Keeper({}, None)).bytes if draft else 0
@@ -65,7 +70,8 @@ class Planner:
             sources = (
                 self._sources if tensor_parallel_size == 1 else read_sources(model, self._path, config, dummy=True)
             )
-        encodings = choose_encodings(sources, settings.quantization, round_inputs=settings.rounds_inputs)
+        rounds = settings.rounds_inputs and self._backend.rounds_inputs
+        encodings = choose_encodings(sources, settings.quantization, round_inputs=rounds)
         sizes = measure(settings, config, model, encodings, self._backend)
         capacity: Capacity | None = None
         try:
@@ -75,10 +81,12 @@ class Planner:
                 weight_bytes=sizes.fixed_bytes + self._draft_bytes,
                 block_bytes=sizes.block_bytes,
                 available=self._available,
+                on_device=self._on_device,
             )
         except StartupError as refusal:
             notes = str(refusal).splitlines()[:1]
-        return MemoryPlan(sizes, working_bytes(settings, config), self._available, capacity, notes, self._draft_bytes)
+        working = working_bytes(settings, config, self._on_device)
+        return MemoryPlan(sizes, working, self._available, capacity, notes, self._draft_bytes)
 
     def remedies(self, ranks: int) -> list[Remedy]:
         """Changes that give a longer context than the present settings do, the gentlest first."""

@@ -1,41 +1,48 @@
-"""Runs the step from a crash report again, with exactly the chunks that it had."""
+"""Runs the steps from a crash report again, with exactly the chunks that they had."""
 
 import time
-from functools import partial
 
 from relight.engine.channel import Channel
 from relight.engine.grammars import Grammars
 from relight.engine.runner import Runner
 from relight.engine.scheduler import Scheduler
 from relight.engine.sequence import Chunk, Plan, Sequence
-from relight.messages import Rerun, StepDone, StepStarted
+from relight.messages import Rerun, SequenceOutput, StepDone, StepStarted
 
 
 def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner, grammars: Grammars) -> None:
-    def run(plan: Plan) -> None:
+    def run(plan: Plan) -> list[SequenceOutput]:
         channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
         started = time.monotonic()
         runner.forward(plan)
-        channel.send(StepDone(runner.sample(plan), time.monotonic() - started))
+        channel.send(StepDone(outputs := runner.sample(plan), time.monotonic() - started))
+        return outputs
 
-    config, pool = scheduler.config, scheduler.pool
-    block_of: dict[bytes, int] = {}  # prefixes are shared as they were then, or the batch might not fit
-    batch = []
-    for admission, start, end in request.chunks:
-        sequence = Sequence(admission, grammars.matcher(admission) if admission.decoding.grammar else None)
-        if adapter := admission.decoding.adapter:
-            scheduler.slots.claim(adapter, {each.decoding.adapter for each, _, _ in request.chunks})
-        chunk = partial(Chunk, sequence, blocks=sequence.blocks, adapter_slot=scheduler.slots.of(adapter))
-        prefixes = sequence.prefixes(config.block_size)[: start // config.block_size]
-        sequence.blocks.extend(block_of[prefix] for prefix in prefixes if prefix in block_of)
-        cached = len(sequence.blocks) * config.block_size
+    def chunk(sequence: Sequence, start: int, end: int, *, logits: bool) -> Chunk:
         while len(sequence.blocks) * config.block_size < end:
             sequence.blocks.append(pool.allocate())
-        block_of.update(zip(prefixes, sequence.blocks, strict=False))
-        for first in range(cached, start, config.max_tokens):
-            last = min(first + config.max_tokens, start)
-            run([chunk(first, last, last, sequence.tokens[first:last], completes=False)])
-        logits_start = min(max(start, sequence.first_logit_position), end)
-        completes = end == len(sequence.tokens)
-        batch.append(chunk(start, end, logits_start, sequence.tokens[start:end], completes=completes))
-    run(batch)
+        logits_start = min(max(start, sequence.first_logit_position), end) if logits else end
+        completes, slot = logits and end == len(sequence.tokens), scheduler.slots.of(sequence.decoding.adapter)
+        return Chunk(sequence, start, end, logits_start, sequence.tokens[start:end], sequence.blocks, completes, slot)
+
+    config, pool = scheduler.config, scheduler.pool
+    sequences = [
+        Sequence(admission, grammars.matcher(admission) if admission.decoding.grammar else None)
+        for admission in request.admissions
+    ]
+    block_of: dict[bytes, int] = {}  # prefixes are shared as they were then, or the batch might not fit
+    for step in request.steps:
+        for index, start, _ in step:
+            if adapter := (sequence := sequences[index]).decoding.adapter:
+                scheduler.slots.claim(adapter, {sequences[each].decoding.adapter for each, _, _ in step})
+            if sequence.blocks:
+                continue
+            prefixes = sequence.prefixes(config.block_size)[: start // config.block_size]
+            sequence.blocks.extend(block_of[prefix] for prefix in prefixes if prefix in block_of)
+            for first in range(len(sequence.blocks) * config.block_size, start, config.max_tokens):
+                run([chunk(sequence, first, min(first + config.max_tokens, start), logits=False)])
+            block_of.update(zip(prefixes, sequence.blocks, strict=False))
+        for output in run([chunk(sequences[index], start, end, logits=True) for index, start, end in step]):
+            if output.error is not None:
+                return
+            sequences[output.sequence_id].tokens.extend(output.token_ids)

@@ -1,22 +1,23 @@
 """Turns a plan into calls on an executor, and their results into one output for each chunk."""
 
 from array import array
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
 
 import numpy as np
 
 from relight.backends.interface import Executor
 from relight.backends.sampling import NO_IDS, NOT_FINITE, SampleRow, ScoreRow
-from relight.backends.step import BASE_MODEL, Step
+from relight.backends.step import BASE_MODEL, Step, sample_reference
 from relight.engine.adapters import Adapters
 from relight.engine.sample_rows import sample_row
 from relight.engine.sequence import Chunk, Plan
 from relight.errors import ConstraintError
-from relight.messages import Score, SequenceOutput
+from relight.messages import Decoding, Score, SequenceOutput
 
 _NOT_FINITE_ERROR = "The model produced a NaN or an infinity."
 _GREEDY = SampleRow(0, 0.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, NO_IDS, NO_IDS)
 _Pick = tuple[Chunk, SequenceOutput, SampleRow]
-_Scoring = tuple[SequenceOutput, list[Score], ScoreRow]
 
 
 def request_error(error: Exception) -> str:
@@ -57,10 +58,16 @@ class Runner:
         self.executor.forward(describe_step(plan, self._block_size))
 
     def sample(self, plan: Plan) -> list[SequenceOutput]:
-        """Needs the previous step committed, because penalties and grammars depend on its tokens."""
+        return self.start_sampling(plan)()
+
+    def start_sampling(self, plan: Plan) -> Callable[[], list[SequenceOutput]]:
+        """Needs the previous step committed, because penalties and grammars depend on its tokens.
+
+        Calling the result waits for the outputs. Unless the plan has guesses, the next forward pass may come first.
+        """
         results = []
-        to_sample: list[_Pick] = []
-        to_score: list[_Scoring] = []
+        picks: list[_Pick] = []
+        to_score: list[tuple[SequenceOutput, ScoreRow]] = []
         row = 0
         for chunk in plan:
             sequence = chunk.sequence
@@ -69,7 +76,7 @@ class Runner:
             for position in range(chunk.logits_start, min(chunk.end, sequence.prompt_length - 1)):
                 top = sequence.decoding.prompt_logprobs or 0
                 what = ScoreRow(row + position - chunk.logits_start, sequence.tokens[position + 1], top)
-                to_score.append((result, result.prompt_scores, what))
+                to_score.append((result, what))
             row += chunk.end - chunk.logits_start
             if chunk.samples:
                 first_row = row - 1 - chunk.guessed
@@ -78,44 +85,56 @@ class Runner:
                 except Exception as error:
                     result.error, result.dead_end = request_error(error), isinstance(error, ConstraintError)
                     how = _GREEDY._replace(row=first_row)  # the next step may refer to later samples by their number
-                to_sample.append((chunk, result, how))
+                picks.append((chunk, result, how))
+        picked = self._start_picking(picks)
+        scores = self.executor.score([what for _, what in to_score]) if to_score else ()
 
-        self._pick(to_sample, to_score)
-        while to_sample := [after for each in to_sample if each[0].guessed and (after := _after_right_guess(*each))]:
-            self._pick(to_sample, to_score)
-
-        if to_score:
-            scores = self.executor.score([what for _, _, what in to_score])
-            for (result, destination, _), score in zip(to_score, scores, strict=True):
+        def finish() -> list[SequenceOutput]:
+            done = picked()
+            while more := [after for each in done if each[0].guessed and (after := _after_right_guess(*each))]:
+                done = self._start_picking(more)()
+            for (result, _), score in zip(to_score, scores, strict=True):
                 if score is None:
                     result.error = _NOT_FINITE_ERROR
                 else:
-                    destination.append(score)
-        return results
+                    result.prompt_scores.append(score)
+            return results
 
-    def _pick(self, picks: list[_Pick], to_score: list[_Scoring]) -> None:
-        """Drops the picks that fail. After a guess, a failure waits for the next step, behind the tokens."""
+        return finish
+
+    def _start_picking(self, picks: list[_Pick]) -> Callable[[], list[_Pick]]:
+        """The result gives the picks that worked. After a guess, a failure waits for the next step, behind the tokens."""
         token_ids = self.executor.sample([how for _, _, how in picks])
-        for (chunk, result, how), token_id in zip(picks, token_ids, strict=True):
-            if token_id == NOT_FINITE:
-                if not result.token_ids:
-                    result.error = _NOT_FINITE_ERROR
-                continue
-            result.token_ids.append(token_id)
-            decoding = chunk.sequence.decoding
-            if decoding.logprob_token_ids:
-                self._score_named(result, how.row, decoding.logprob_token_ids)
-            elif decoding.logprobs is not None:
-                to_score.append((result, result.scores, ScoreRow(how.row, token_id, decoding.logprobs)))
-        if NOT_FINITE in token_ids:
-            picks[:] = (pick for pick, token_id in zip(picks, token_ids, strict=True) if token_id != NOT_FINITE)
+        wanted = [_score_rows(chunk.sequence.decoding, how.row, index) for index, (chunk, _, how) in enumerate(picks)]
+        scores = self.executor.score(list(chain(*wanted))) if any(wanted) else ()
 
-    def _score_named(self, result: SequenceOutput, row: int, named_ids: list[int]) -> None:
-        """The row has been sampled, so it is finite."""
-        rows = [ScoreRow(row, token_id, 0) for token_id in (result.token_ids[-1], *named_ids)]
-        own, *named = filter(None, self.executor.score(rows))
-        logprobs, ranks = [each.logprob for each in named], [each.rank for each in named]
-        result.scores.append(Score(own.logprob, own.rank, named_ids, logprobs, ranks))
+        def finish() -> list[_Pick]:
+            remaining = iter(scores)
+            for (_, result, _), token_id, rows in zip(picks, token_ids, wanted, strict=True):
+                own = list(filter(None, islice(remaining, len(rows)))) if rows else ()
+                if token_id != NOT_FINITE:
+                    result.token_ids.append(token_id)
+                    if own:
+                        result.scores.append(_with_named(own[0], rows[1:], own[1:]))
+                elif not result.token_ids:
+                    result.error = _NOT_FINITE_ERROR
+            return [pick for pick, token_id in zip(picks, token_ids, strict=True) if token_id != NOT_FINITE]
+
+        return finish
+
+
+def _score_rows(decoding: Decoding, row: int, sample: int) -> list[ScoreRow]:
+    """For the sampled token, and then for any that the request names."""
+    if named := decoding.logprob_token_ids:
+        return [ScoreRow(row, token_id, 0) for token_id in (sample_reference(sample), *named)]
+    return [] if decoding.logprobs is None else [ScoreRow(row, sample_reference(sample), decoding.logprobs)]
+
+
+def _with_named(own: Score, rows: list[ScoreRow], named: Sequence[Score]) -> Score:
+    if not rows:
+        return own
+    logprobs, ranks = [each.logprob for each in named], [each.rank for each in named]
+    return Score(own.logprob, own.rank, [what.token_id for what in rows], logprobs, ranks)
 
 
 def _after_right_guess(chunk: Chunk, result: SequenceOutput, how: SampleRow) -> _Pick | None:

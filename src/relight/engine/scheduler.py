@@ -90,6 +90,8 @@ class Scheduler:
                 continue
             if result.error is None:
                 self._accept(chunk, result)
+            elif not result.dead_end:  # its blocks may be the cause, and a device's pool isn't checked for NaNs
+                self.pool.withdraw(sequence.blocks)
             if result.error is not None or result.finish_reason:
                 self._stop_running(sequence)
             if result.token_ids or result.prompt_scores or result.finish_reason or result.error is not None:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from relight.backends.interface import Backend, KvShape
 from relight.backends.ops import Model
-from relight.config.encoding import Dtype, Encoding
+from relight.config.encoding import FLOATS, Dtype, Encoding
 from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.errors import StartupError
 from relight.weights.adapters import adaptable_parts
 from relight.weights.packing import WeightLayout
 
-_KV_DTYPES: dict[str, Dtype] = {"bfloat16": "bfloat16", "float": "float32", "float32": "float32"}
-_KV_DTYPES |= {"fp8": "float8", "fp8_e4m3": "float8"}
+_KV_DTYPES: dict[str, Dtype] = {"half": "float16", "float": "float32", "fp8": "float8", "fp8_e4m3": "float8"}
+_KV_DTYPES |= {name: name for name in FLOATS.values()}
 _FLOAT8_HEAD_DIM = 8  # a key's scale is spelled in this many of its bytes
 
 
@@ -36,7 +36,7 @@ def measure(
     encodings: Sequence[Sequence[Encoding]],
     backend: Backend,
 ) -> Sizes:
-    dtype = _KV_DTYPES.get(settings.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype, "float16")
+    dtype = _KV_DTYPES.get(settings.kv_cache_dtype) or _KV_DTYPES.get(settings.dtype) or backend.kv_dtype
     if dtype == "float8" and config.head_dim < _FLOAT8_HEAD_DIM:
         raise StartupError(f"--kv-cache-dtype fp8 needs a head_dim of {_FLOAT8_HEAD_DIM} or more.")
     kv = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim, settings.block_size, dtype)

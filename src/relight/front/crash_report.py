@@ -40,6 +40,7 @@ class BatchItem(Struct, omit_defaults=True):
     end: int
     tokens: Tokens | None = None
     adapter: str | None = None  # where it was loaded from
+    second_start: int | None = None  # from here on, its positions were in a second step that was also in flight
 
 
 class CrashReport(Struct):
@@ -84,9 +85,9 @@ def build_report(incident: Incident, settings: EngineSettings, kernels: str, cap
 
 
 def _batch_item(work: Work, with_tokens: bool) -> BatchItem:
-    entry = work.entry
-    item = BatchItem(entry.request_id, entry.decoding.choice, len(entry.prompt_ids), len(entry.output_ids), *work[1:])
-    item.adapter = entry.adapter.location if entry.adapter else None
+    entry, start, end, second_start = work
+    item = BatchItem(entry.request_id, entry.decoding.choice, len(entry.prompt_ids), len(entry.output_ids), start, end)
+    item.adapter, item.second_start = entry.adapter.location if entry.adapter else None, second_start
     if with_tokens:
         sampling = msgspec.structs.asdict(entry.decoding)
         item.tokens = Tokens(entry.prompt_ids, entry.output_ids[:], entry.prompt_scores_done, sampling)

@@ -27,15 +27,14 @@ class HasDescriptor(Protocol):
 
 
 class EngineProcess:
-    def __init__(
-        self, segments: dict[str, int], on_message: Callable[[ToFront], None], on_exit: Callable[[int, str], None]
-    ) -> None:
+    def __init__(self, segments: dict[str, int], spare_for: str = "") -> None:
         """The engine inherits the descriptors in `segments`, and any that it hands over are added there.
 
         `on_exit` gets the exit status, which is negative for a signal, and the end of what the process printed.
         """
-        self._loop = asyncio.get_running_loop()
-        self._segments, self._on_message, self._on_exit = segments, on_message, on_exit
+        self._loop, self._segments = asyncio.get_running_loop(), segments
+        self.on_message: Callable[[ToFront], None] = lambda message: None
+        self.on_exit: Callable[[int, str], None] = lambda status, output: None
         self._reader: FrameReader[ToFront] = FrameReader(ToFront)
         self._unsent, self._output = bytearray(), bytearray()
         self._unsent_files: deque[HasDescriptor] = deque()
@@ -45,8 +44,9 @@ class EngineProcess:
             self._keeper, keeper = self._socket_pair(theirs, socket.SOCK_DGRAM)
             self._printed, output = self._socket_pair(theirs, socket.SOCK_STREAM)
             lifeline = new_lifeline(self._ends, theirs)
+            arguments = [str(channel), str(keeper), str(lifeline), *[spare_for] * bool(spare_for)]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "relight.engine", str(channel), str(keeper), str(lifeline)],
+                [sys.executable, "-P", "-m", "relight.engine", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -58,7 +58,7 @@ class EngineProcess:
         self.pid = self._process.pid
         self._running = True
         self._loop.add_reader(self._channel, self._read_messages)
-        self._loop.add_reader(self._keeper, self._take_segments)
+        self._loop.add_reader(self._keeper, self.take_segments)
         self._loop.add_reader(self._printed, self._read_output)
         # Without a pidfd, the end of its output tells of its death, unless it has left a child.
         with contextlib.suppress(AttributeError, OSError):
@@ -66,6 +66,10 @@ class EngineProcess:
             self._ends.callback(os.close, exited)
             self._ends.callback(self._loop.remove_reader, exited)
             self._loop.add_reader(exited, self._finish)
+
+    @property
+    def alive(self) -> bool:
+        return self._running and self._process.poll() is None
 
     def send(self, message: ToEngine, file: HasDescriptor | None = None) -> None:
         """Never blocks. Messages sent in one turn of the event loop go out together."""
@@ -90,7 +94,7 @@ class EngineProcess:
         self._running = False
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel; it dies when it gets out
             self._process.wait(_REAP_SECONDS)
-        self._take_segments()
+        self.take_segments()
         self._unsent_files.clear()
         self._loop.remove_writer(self._channel)
         for connection in (self._channel, self._keeper, self._printed):
@@ -138,10 +142,10 @@ class EngineProcess:
             self._loop.remove_reader(self._channel)
             return False
         for message in messages:
-            self._on_message(message)
+            self.on_message(message)
         return bool(data)
 
-    def _take_segments(self) -> None:
+    def take_segments(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
             while True:
                 key, descriptors, _, _ = socket.recv_fds(self._keeper, 1024, 1)
@@ -170,4 +174,4 @@ class EngineProcess:
         while self._read_messages():
             pass
         self.close()
-        self._on_exit(self._process.returncode or 0, self._output.decode(errors="replace"))
+        self.on_exit(self._process.returncode or 0, self._output.decode(errors="replace"))

@@ -1,6 +1,7 @@
 """Starts engines one after another, and keeps the memory that passes from each to the next."""
 
 import asyncio
+import contextlib
 import os
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,7 @@ class Launcher:
         self._settings, self._files = settings, files
         self._segments: dict[str, int] = {}
         self._process: EngineProcess | None = None
+        self._spare: EngineProcess | None = None  # it has done its imports, and has touched no device
         self._probe: Callable[[], Activity] = lambda: Activity("asleep")
         self.precedent: Precedent | None = None
         self._kill_counts: deque[int] = deque(maxlen=2)
@@ -47,6 +49,8 @@ class Launcher:
             if isinstance(message, Ready):
                 self.precedent = message.precedent
                 operations.extend(message.operations)
+                if message.wants_spare:
+                    self._start_spare()
             elif isinstance(message, StartupFailed):
                 refusals.append(message.reason)
             on_message(message)
@@ -59,10 +63,11 @@ class Launcher:
             on_death(Death(refusals[0], refused=True) if refusals else death)
 
         try:
-            self._process = EngineProcess(self._segments, heard, exited)
+            self._process = self._take_spare() or EngineProcess(self._segments)
         except OSError as error:
             asyncio.get_running_loop().call_soon(on_death, Death(f"its process could not be started ({error})"))
             return
+        self._process.on_message, self._process.on_exit = heard, exited
         self._probe = ActivityProbe(self._process.pid)
         path, config = str(self._files.path), self._files.config
         self._process.send(
@@ -82,10 +87,23 @@ class Launcher:
 
     def close(self) -> None:
         self._timer.cancel()
-        if self._process:
-            self._process.close()
+        for process in filter(None, (self._process, self._spare)):
+            process.close()
         while self._segments:
             os.close(self._segments.popitem()[1])
+
+    def _start_spare(self) -> None:
+        if self._process and self.precedent and self.precedent.placement:
+            self._process.take_segments()  # they were handed over before it was ready, and the spare must inherit them
+            with contextlib.suppress(OSError):  # recovery is only slower without one
+                self._spare = EngineProcess(self._segments, self.precedent.placement.kernels)
+
+    def _take_spare(self) -> EngineProcess | None:
+        spare, self._spare = self._spare, None
+        if spare and not spare.alive:
+            spare.close()
+            return None
+        return spare
 
     def _count_kills(self) -> None:
         """Only a recent out-of-memory kill can have been the engine's."""

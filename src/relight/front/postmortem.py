@@ -18,8 +18,12 @@ _FAULTS = {
     "Floating-point exception": signal.SIGFPE,
     "Aborted": signal.SIGABRT,
 }
-# What the loader, OpenBLAS and the C++ runtime say when they are refused memory.
-_NO_MEMORY = re.compile(r"failed to map segment|Memory allocation|Cannot allocate memory|bad_alloc|MemoryError")
+# What the loader, OpenBLAS, the C++ runtime, CUDA and cuBLAS say when they are refused memory.
+_NO_MEMORY = re.compile(
+    r"failed to map segment|Memory allocation|Cannot allocate memory|bad_alloc|MemoryError|out of memory|ALLOC_FAILED"
+)
+# PyTorch follows a CUDA error with several sentences of advice that never change.
+_ADVICE = re.compile(r" (?:Search for `cuda|CUDA kernel errors might be|Including non-PyTorch|Of the allocated).*")
 
 
 def examine(status: int, output: str, *, kernel_killed_something: bool, operation: str | None) -> Death:
@@ -37,7 +41,7 @@ def examine(status: int, output: str, *, kernel_killed_something: bool, operatio
         if sigkill and kernel_killed_something:
             out_of_memory, cause = True, "SIGKILL, most likely because memory ran out"
     elif fatal := _FATAL.findall(output):
-        cause = fatal[-1].rstrip(".")
+        cause = _ADVICE.sub("", fatal[-1]).rstrip(".")
     else:
         last_line = output.strip().rpartition("\n")[2][:300].rstrip(".")
         cause = f"exit status {status}" + (f", after printing: {last_line}" if last_line else "")

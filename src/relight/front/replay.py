@@ -30,14 +30,13 @@ async def replay(report: CrashReport) -> Death | None:
     settings = msgspec.structs.replace(report.settings, speculative_config={})  # the step is run without guesses
     files = locate_model(settings)
     request = _rerun(report, files.config)
-    constrained = any(admission.decoding.grammar for admission, _, _ in request.chunks)
+    constrained = any(admission.decoding.grammar for admission in request.admissions)
     vocabulary = build_vocabulary(files, Tokenizer(files.tokenizer)) if constrained else None
     adapters = _adapters(report, request, files.config)
     launcher = Launcher(settings, files)
     launcher.precedent = Precedent(report.capacity, encodings=[])  # with no weights kept, only the capacity is used
     watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
     ended: asyncio.Future[Death] = asyncio.get_running_loop().create_future()
-    last_step = [(admission.sequence_id, start, end) for admission, start, end in request.chunks]
     running: list[tuple[int, int, int]] = []
     results: list[StepDone] = []
 
@@ -56,7 +55,7 @@ async def replay(report: CrashReport) -> Death | None:
                 watchdog.expect_step(size(running))
             case StepDone():
                 watchdog.step_done(message.seconds)
-                if running == last_step:
+                if running in request.steps:
                     results.append(message)
 
     launcher.launch(on_message, ended.set_result)
@@ -70,14 +69,15 @@ async def replay(report: CrashReport) -> Death | None:
     death = ended.result()
     if death.refused:
         raise StartupError(death.cause)
-    if results:
-        return next((Death(output.error) for output in results[0].outputs if output.error), None)
+    errors = [Death(output.error) for done in results for output in done.outputs if output.error]
+    if errors or len(results) == len(request.steps):
+        return next(iter(errors), None)
     return dataclasses.replace(death, cause=hang or death.cause)
 
 
 def _adapters(report: CrashReport, request: Rerun, model: ModelConfig) -> list[Adapter]:
-    pairs = zip(request.chunks, report.batch, strict=True)
-    locations = {each.decoding.adapter: item.adapter or "" for (each, _, _), item in pairs if each.decoding.adapter}
+    pairs = zip(request.admissions, report.batch, strict=True)
+    locations = {each.decoding.adapter: item.adapter or "" for each, item in pairs if each.decoding.adapter}
     adapters = [Adapter(each, FAMILIES[model.family], report.settings.max_lora_rank) for each in locations.values()]
     for digest, adapter in zip(locations, adapters, strict=True):
         if adapter.digest != digest:
@@ -87,7 +87,8 @@ def _adapters(report: CrashReport, request: Rerun, model: ModelConfig) -> list[A
 
 def _rerun(report: CrashReport, model: ModelConfig) -> Rerun:
     """A report is a file that anyone can edit, and the kernels trust their input."""
-    chunks = []
+    admissions = []
+    steps: list[list[tuple[int, int, int]]] = [[], []]
     for index, item in enumerate(report.batch):
         if item.tokens is None:
             continue
@@ -99,10 +100,13 @@ def _rerun(report: CrashReport, model: ModelConfig) -> Rerun:
         named = chain(
             token_ids, decoding.stop_token_ids, decoding.logit_bias, decoding.logprob_token_ids, *decoding.bad_words
         )
-        if not (0 <= item.start < item.end <= len(token_ids) and all(0 <= each < model.vocab_size for each in named)):
+        second = item.end if item.second_start is None else item.second_start
+        known = len(token_ids) + (item.start < second == len(token_ids) and decoding.max_tokens > 0)  # with a sample
+        placed = 0 <= item.start <= second <= item.end <= known and item.start < item.end
+        if not (placed and all(0 <= each < model.vocab_size for each in named)):
             raise RelightError(f"The report's tokens for {item.request_id} don't fit its positions or this model.")
-        admission = Admit(
-            index, item.tokens.prompt_ids, decoding, item.tokens.output_ids, item.tokens.prompt_scores_done
-        )
-        chunks.append((admission, item.start, item.end))
-    return Rerun(chunks)
+        tokens = item.tokens
+        admissions.append(Admit(index, tokens.prompt_ids, decoding, tokens.output_ids, tokens.prompt_scores_done))
+        for step, start, end in zip(steps, (item.start, second), (second, item.end), strict=True):
+            step += [(index, start, end)] * (start < end)
+    return Rerun(admissions, [step for step in steps if step])

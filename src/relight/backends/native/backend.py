@@ -11,7 +11,7 @@ from relight.backends.native.recorder import Recorder
 from relight.backends.ops import Model, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Step
-from relight.config.encoding import Encoding
+from relight.config.encoding import Encoding, Float
 from relight.messages import Score
 
 
@@ -51,17 +51,22 @@ class NativeExecutor:
         return self._samples
 
     def score(self, rows: list[ScoreRow]) -> list[Score | None]:
+        resolved = [what.resolved(self._samples) for what in rows]
         return [
             Score(logprobs[0], rank, top_ids, logprobs[1:]) if rank else None
-            for rank, top_ids, logprobs in self._cpu.score(self._logits.rows, rows)
+            for rank, top_ids, logprobs in self._cpu.score(self._logits.rows, resolved)
         ]
+
+    def wait(self) -> None:
+        pass
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits.buffer[: self._logit_count, : self._logits.width].copy()
 
 
 class NativeBackend:
-    batch_invariant = True
+    batch_invariant, runs_ahead, rounds_inputs = True, False, True
+    kv_dtype: Float = "float16"
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
@@ -87,6 +92,9 @@ class NativeBackend:
         return kv.layers * layout.kv_layer_bytes(kv)
 
     def device_memory(self) -> None:
+        return None
+
+    def rehearse(self, model: Model, weights: Packed, kv: KvShape, limits: Limits) -> None:
         return None
 
     def load(self, model: Model, weights: Packed, kv: KvShape, pool: Bytes | None, limits: Limits) -> NativeExecutor:

@@ -8,22 +8,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.backends.interface import Adapter, Bytes, KvShape, Limits, Packed, Piece, Slab
+from relight.backends.interface import Adapter, Bytes, DeviceMemory, KvShape, Limits, Packed, Piece, Slab
 from relight.backends.ops import Model, Part, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Step
 from relight.backends.torch import matrices, sampler
 from relight.backends.torch.matrices import Matrix
 from relight.backends.torch.ops import TorchOps
-from relight.config.encoding import BITS, Encoding
+from relight.config.encoding import BITS, Encoding, Float
 from relight.errors import StartupError
 from relight.messages import Score
 
 
 class TorchExecutor:
-    def __init__(self, model: Model, weights: Packed, cache: Tensor) -> None:
+    def __init__(self, model: Model, weights: Packed, cache: Tensor, *, half: bool) -> None:
         self._model, self._cache = model, cache
-        self._weights = {weight: [Matrix(each, cache.device) for each in pieces] for weight, pieces in weights.items()}
+        self._weights = {
+            weight: [Matrix(each, cache.device, half=half) for each in pieces] for weight, pieces in weights.items()
+        }
         self._adapters: dict[int, dict[Part, tuple[Matrix, Matrix, float]]] = {}
         self._logits = torch.empty(0)
         self._samples: list[int] = []
@@ -46,22 +48,28 @@ class TorchExecutor:
         return self._samples
 
     def score(self, rows: list[ScoreRow]) -> list[Score | None]:
-        return [sampler.score(self._logits[what.row], what) for what in rows]
+        return [sampler.score(self._logits[what.row], what.resolved(self._samples)) for what in rows]
+
+    def wait(self) -> None:
+        pass
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits.numpy()
 
 
 class TorchBackend:
-    batch_invariant = False
+    batch_invariant = runs_ahead = False
+    kv_dtype: Float = "float16"
 
-    def __init__(self, device: str, threads: int) -> None:
+    def __init__(self, device: str, threads: int, *, half: bool = False) -> None:
+        """With `half`, the products are in float16."""
         try:
             self._device = torch.zeros(1, device=device).device
         except (RuntimeError, AssertionError, ImportError) as error:  # torch uses each for a missing device
             raise StartupError(f"PyTorch can't use --device {device}: {str(error).splitlines()[0]}") from None
         torch.set_num_threads(threads)
-        self.description = f"torch ({self._device})"
+        self.description, self._half = f"torch ({self._device}{', float16' * half})", half
+        self.rounds_inputs = self._device.type == "cpu" and not half  # only to be the native kernels' oracle
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
         return matrices.packed_bytes(weight, encoding)
@@ -72,8 +80,11 @@ class TorchBackend:
     def kv_block_bytes(self, kv: KvShape) -> int:
         return math.prod(_block_shape(kv)) * BITS[kv.dtype] // 8
 
-    def device_memory(self) -> int | None:
-        return None if self._device.type == "cpu" else torch.accelerator.get_memory_info(self._device)[0]
+    def device_memory(self) -> DeviceMemory | None:
+        return None if self._device.type == "cpu" else DeviceMemory(*torch.accelerator.get_memory_info(self._device))
+
+    def rehearse(self, model: Model, weights: Packed, kv: KvShape, limits: Limits) -> None:
+        return None
 
     def load(self, model: Model, weights: Packed, kv: KvShape, pool: Bytes | None, limits: Limits) -> TorchExecutor:
         dtype = torch.int8 if kv.dtype == "float8" else matrices.torch_dtype(kv.dtype)
@@ -81,7 +92,7 @@ class TorchBackend:
             cache = torch.zeros(limits.blocks, *_block_shape(kv), dtype=dtype, device=self._device)
         else:
             cache = torch.unflatten(matrices.as_tensor(pool).view(dtype), 1, _block_shape(kv))
-        return TorchExecutor(model, weights, cache)
+        return TorchExecutor(model, weights, cache, half=self._half)
 
 
 def _block_shape(kv: KvShape) -> tuple[int, ...]:

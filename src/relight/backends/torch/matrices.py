@@ -52,15 +52,22 @@ def pack(into: Piece, part: int, first_output: int, slab: Slab) -> None:
 
 
 class Matrix:
-    def __init__(self, piece: Piece, device: torch.device) -> None:
+    def __init__(self, piece: Piece, device: torch.device, *, half: bool = False) -> None:
         weight, self._encoding, data = piece
         self._inputs, self._sizes = weight.inputs or 1, _row_bytes(weight.inputs or 1, self._encoding)
         size, memory = weight.outputs * sum(self._sizes), as_tensor(data).to(device)
         self._rows = memory[:size].view(weight.outputs, -1)
         self._order = _typed(memory[size:], torch.int32) if self._encoding.reordered else None
+        self._half = half
+        if half and self._encoding.dtype == "bfloat16":
+            self._rows, self._encoding = self._rows.view(torch.bfloat16).half().view(torch.uint8), Encoding("float16")
 
     def apply(self, x: Tensor) -> Tensor:
         stored_order = x if self._order is None else x[:, self._order]
+        if self._half:
+            plain = self._encoding.dtype == "float16"
+            values = self._rows.view(torch.float16) if plain else self._stored(slice(None)).half()
+            return (stored_order.half() @ values.T).float()
         return rounding.rounded_inputs(stored_order, self._encoding) @ self._stored(slice(None)).T
 
     def floats(self, outputs: Tensor | slice = slice(None)) -> Tensor:

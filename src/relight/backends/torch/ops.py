@@ -14,6 +14,7 @@ from relight.backends.torch.matrices import Matrix
 from relight.config.model.shape import Activation
 
 Adapters = Mapping[int, Mapping[Part, tuple[Matrix, Matrix, float]]]  # by slot: down, up and the scale
+_SCORES_AT_ONCE = 1 << 24
 
 
 class TorchOps:
@@ -89,11 +90,13 @@ class TorchOps:
             context = torch.arange(int(step.positions[end - 1]) + 1, device=positions.device)
             blocks = self._indices(step.block_tables[table_start:])[context // self._block_size]
             keys, values = kv.widen(self._cache[:, layer][blocks, :, context % self._block_size])
-            # Tokens, KV heads, the query heads in a group, dimensions and cached positions.
-            scores = torch.einsum("thgd,phd->hgtp", queries[start:end], keys) * scale
-            distances = positions[:, None] - context
-            scores = scores.masked_fill((distances < 0) | (distances >= (window or len(context))), -torch.inf)
-            outputs.append(torch.einsum("hgtp,phd->thgd", scores.softmax(-1), values).flatten(1))
+            tokens = max(_SCORES_AT_ONCE // (len(context) * self._kv_heads * queries.shape[2]), 1)
+            for first in range(0, end - start, tokens):
+                # Tokens, KV heads, the query heads in a group, dimensions and cached positions.
+                scores = torch.einsum("thgd,phd->hgtp", queries[start:end][first : first + tokens], keys) * scale
+                distances = positions[first : first + tokens, None] - context
+                scores = scores.masked_fill((distances < 0) | (distances >= (window or len(context))), -torch.inf)
+                outputs.append(torch.einsum("hgtp,phd->thgd", scores.softmax(-1), values).flatten(1))
         return torch.cat(outputs)
 
     def select_logit_rows(self, x: Tensor) -> Tensor:

@@ -184,5 +184,6 @@ class DraftModelGuesser:
         started = self._clock()
         self._progress[0] = self._operation
         self._executor.forward(describe_step(plan, self._shape.block_size))
+        self._executor.wait()
         self._progress[0] = -1
         self._costs.observe(Load.of(plan), self._clock() - started)

@@ -38,15 +38,19 @@ class DraftModel:
         self._blocks = max(min(_CONTEXTS * context_blocks, _MOST_CACHE_BYTES // sizes.block_bytes), 1)
         self.bytes = sizes.layout.size + self._blocks * sizes.block_bytes + 4 * _STEP_TOKENS * draft.config.vocab_size
 
-    def load(self, capacity: Capacity, vocab_size: int, report: Report, threads: int) -> DraftModelGuesser:
+    def load(
+        self, capacity: Capacity, vocab_size: int, report: Report, threads: int, *, rehearse: bool
+    ) -> DraftModelGuesser:
         config, sizes, limits = self._config, self.weights.sizes, Limits(_STEP_TOKENS, _STEP_TOKENS, self._blocks)
         context, pool = min(capacity.max_model_len, config.max_position_embeddings), None
         if self._backend.device_memory() is None:  # pages cost nothing until they are used
             pages = mmap.mmap(-1, self._blocks * sizes.block_bytes, flags=mmap.MAP_PRIVATE)
             pool = np.frombuffer(pages, np.uint8).reshape(self._blocks, -1)
-        model = build_model(replace(config, context=context))
+        model, weights = build_model(replace(config, context=context)), self.weights.load(report, threads)
+        if rehearse:
+            self._backend.rehearse(model, weights, sizes.kv, limits)
         return DraftModelGuesser(
-            self._backend.load(model, self.weights.load(report, threads), sizes.kv, pool, limits),
+            self._backend.load(model, weights, sizes.kv, pool, limits),
             DraftShape(limits, self._block_size, context, min(vocab_size, config.vocab_size)),
             StepCosts(Work(config), sizes.layout.size, sizes.block_bytes / self._block_size),
         )

@@ -1,5 +1,6 @@
 """What is known about an engine's death, and what was done about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,16 @@ class Work(NamedTuple):
     entry: Entry
     start: int
     end: int
+    second_start: int | None = None  # where its part in a second step begins, which was launched before the first ended
+
+
+def together(steps: Sequence[list[Work]]) -> list[Work]:
+    """One piece of work for each entry. A fault on a GPU may surface a step late, so neither step can be cleared."""
+    merged = {work.entry: work for work in steps[0]}
+    for entry, start, end, _ in steps[1] if len(steps) > 1 else ():
+        first = merged.get(entry)
+        merged[entry] = Work(entry, first.start, end, start) if first and first.end == start else Work(entry, start, end, start)
+    return list(merged.values())
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Feeds the journal to an engine, and replaces the engine when it dies or hangs."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from relight.errors import ConstraintError, EngineError, RelightError, StartupError, UnavailableError
-from relight.front.recovery.incident import Death, Incident, Work
+from relight.front.recovery.incident import Death, Incident, Work, together
 from relight.front.recovery.journal import Entry, Journal
 from relight.front.recovery.quarantine import Quarantine
 from relight.front.recovery.suspects import Suspects
@@ -61,6 +62,11 @@ class _State(Enum):
     ENDED = auto()
 
 
+class _Step(NamedTuple):
+    work: list[Work]  # of the entries that were still admitted when it started
+    chunks: list[tuple[int, int, int]]
+
+
 class Supervisor:
     def __init__(
         self,
@@ -78,8 +84,7 @@ class Supervisor:
         self._has_started = False
         self._seats = 1
         self._canary: Entry | None = None
-        self._step: list[Work] | None = None  # what is known of the step that is running
-        self._step_width = 0
+        self._steps: deque[_Step] = deque()  # started but not done: one, or on a GPU two
         self._hang: str | None = None
         self._fruitless_crashes = 0  # since the last progress
         self._wipe_cache = self._shrink = False
@@ -177,10 +182,12 @@ class Supervisor:
         if not self._has_started:
             self._give_up(death.cause if death.refused else _startup_failure(death))
             return
-        was_running = self._step is not None
-        incident = partial(Incident, generation, death, self._step or [], list(self.journal.admitted.values()))
-        self._mark_suspects(death)
-        self._state, self._step, self._hang = _State.BACKING_OFF, None, None
+        was_running = bool(self._steps)
+        batch = together([step.work for step in self._steps]) if was_running else []
+        incident = partial(Incident, generation, death, batch, list(self.journal.admitted.values()))
+        self._mark_suspects(death, batch)
+        self._state, self._hang = _State.BACKING_OFF, None
+        self._steps.clear()
         self.journal.take_back(self.journal.admitted.values())
         self._last_crash = (self._clock(), death.cause)
         self._fruitless_crashes += 1
@@ -245,23 +252,22 @@ class Supervisor:
 
     def _on_step_started(self, step: StepStarted) -> None:
         admitted = self.journal.admitted
-        self._step = [Work(admitted[key], start, end) for key, start, end in step.chunks if key in admitted]
-        self._step_width = len(step.chunks)
-        for entry, start, _ in self._step:
+        work = [Work(admitted[key], start, end) for key, start, end in step.chunks if key in admitted]
+        self._steps.append(_Step(work, step.chunks))
+        for entry, start, _, _ in work:
             if entry.cached_tokens is None:
                 entry.cached_tokens = start
-        self._watchdog.expect_step(self._step_size(step.chunks), self._suspects.patience(self._step))
+        self._watchdog.expect_step(self._step_size(step.chunks), self._suspects.patience(work))
 
     def _on_step_done(self, step: StepDone) -> None:
         if warning := self._watchdog.step_done(step.seconds):
             self._host.warn(warning)
-        for entry, _, end in self._step or ():
+        for entry, _, end, _ in self._steps.popleft().work:
             self._suspects.on_good_step(entry, end)
             if entry.abandoned and not self._suspects.includes(entry):
                 self._close(entry)
             if end > entry.reached and entry is not self._canary:
                 entry.reached, self._fruitless_crashes = end, 0
-        self._step = None
         for output in step.outputs:
             if (owner := self.journal.admitted.get(output.sequence_id)) is None:
                 continue
@@ -269,16 +275,23 @@ class Supervisor:
                 if owner is not self._canary and not output.dead_end:
                     self._host.warn(f"Request {owner.request_id} failed, and the others go on. {output.error}")
                 self._fail(owner, (ConstraintError if output.dead_end else EngineError)(output.error))
+                self._drop_work(owner)
             elif owner.record(output):
                 if output.finish_reason:
                     self._suspects.forget(owner)
                     self.journal.close(owner)
+                    self._drop_work(owner)
                 if not owner.abandoned:
                     owner.listener.on_output(output)
             else:
                 self._kill("it skipped or repeated a token")
                 return
         self._dispatch()
+
+    def _drop_work(self, ended: Entry) -> None:
+        """The next step was launched with it. If that one crashes, there is nothing of the entry to try again."""
+        for step in self._steps:
+            step.work[:] = (work for work in step.work if work.entry is not ended)
 
     def _dispatch(self) -> None:
         """Makes the engine hold what it should."""
@@ -315,9 +328,9 @@ class Supervisor:
             self._take_back(list(self.journal.admitted.values())[self._narrowed :])
         self._investigated = 0
 
-    def _mark_suspects(self, death: Death) -> None:
-        batch, width = self._step or [], self._step_width
-        if self._step is None:  # between steps, anything that it held may be at fault
+    def _mark_suspects(self, death: Death, batch: list[Work]) -> None:
+        width = len({key for step in self._steps for key, _, _ in step.chunks})
+        if not self._steps:  # between steps, anything that it held may be at fault
             batch = [Work(entry, 0, entry.reached + 1) for entry in self.journal.admitted.values()]
             width = len(batch)
         if self._canary:
@@ -328,7 +341,7 @@ class Supervisor:
             for entry in (work.entry for work in batch if work.entry not in self.journal.live):
                 self._abandon(entry)
             was_open = bool(self._suspects.on_trial())
-            self._suspects.on_crash(batch, in_step=self._step is not None, alone=width == 1, killed=death.killed)
+            self._suspects.on_crash(batch, in_step=bool(self._steps), alone=width == 1, killed=death.killed)
             if not was_open and self._suspects.on_trial():
                 self._investigated = len(batch)
 

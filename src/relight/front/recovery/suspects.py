@@ -74,7 +74,7 @@ class Suspects:
     def on_crash(self, batch: list[Work], *, in_step: bool, alone: bool, killed: bool) -> None:
         """`alone` says that the step held nothing else, not even an entry that has since ended."""
         trial, any_repeated = self.on_trial(), False
-        for entry, start, end in batch:
+        for entry, start, end, _ in batch:
             old, mark = self._marks.get(entry), _Mark(start, end, in_step, killed)
             if old and not killed:
                 mark.crashes += old.crashes

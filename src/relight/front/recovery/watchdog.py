@@ -1,5 +1,6 @@
 """Decides from completed steps whether an engine hangs, and notices when it has become slow."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -53,27 +54,28 @@ class Watchdog:
         self.expect_start()
 
     def expect_start(self) -> None:
+        self._running: deque[tuple[float, int]] = deque()  # each step's size and patience
         self._expect("starting", _UNMEASURED_SECONDS)
 
     def expect_idle(self) -> None:
         self._expect("between steps", _FLOOR_SECONDS)
 
     def expect_step(self, size: float, patience: int = 1) -> None:
-        self._size = size
-        healthy = self._healthy_seconds(size)
-        allowed = _UNMEASURED_SECONDS if healthy is None else _FLOOR_SECONDS + _STEP_MARGIN * healthy
-        self._expect("in a step", allowed * patience)
+        """It runs after any that are not yet done."""
+        self._running.append((size, patience))
+        self._expect_running()
 
     def step_done(self, seconds: float) -> str | None:
         """Returns a warning when a slowdown has lasted, once for each slowdown."""
-        self.expect_idle()
+        size, _ = self._running.popleft()
+        self._expect_running()
         # The baseline follows the engine down and never up, or it would get used to a gradual slowdown.
-        bucket, rate = int(self._size).bit_length(), seconds / self._size
+        bucket, rate = int(size).bit_length(), seconds / size
         if bucket not in self._rates:  # the engine may already be slow when it first meets this size
-            self._rates[bucket] = min(seconds, self._healthy_seconds(self._size) or seconds) / self._size
+            self._rates[bucket] = min(seconds, self._healthy_seconds(size) or seconds) / size
         healthy = self._rates[bucket]
         self._rates[bucket] += min(rate - healthy, 0) / 2
-        if seconds <= _SLOW_FACTOR * healthy * self._size + _NOISE_SECONDS:
+        if seconds <= _SLOW_FACTOR * healthy * size + _NOISE_SECONDS:
             self._slow_seconds = max(self._slow_seconds - _SLOW_FACTOR * seconds, 0)
             self._warned &= self._slow_seconds > 0
             return None
@@ -105,6 +107,14 @@ class Watchdog:
         if self._used > self._allowed:
             return f"it hung {self._phase} for {now - self._since:.0f} s"
         return None
+
+    def _expect_running(self) -> None:
+        if not self._running:
+            self.expect_idle()
+            return
+        healthy = self._healthy_seconds(sum(size for size, _ in self._running))
+        allowed = _UNMEASURED_SECONDS if healthy is None else _FLOOR_SECONDS + _STEP_MARGIN * healthy
+        self._expect("in a step", allowed * max(patience for _, patience in self._running))
 
     def _expect(self, phase: str, allowed: float) -> None:
         self._phase, self._allowed = phase, allowed
