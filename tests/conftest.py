@@ -1,5 +1,6 @@
 import pytest
 
+import tests.support.hardware  # noqa: F401 (before anything imports torch or Triton)
 from tests.support.checkpoints import files_of, write_tiny_model
 from tests.support.parrot import serve_parrot, write_parrot
 from tests.support.server import Server

@@ -21,108 +21,16 @@ from relight.engine.runner import describe_step
 from relight.engine.sequence import Chunk
 from relight.models import build_model
 from relight.weights.packing import WeightLayout
-from relight.weights.source import Source
+from tests.support.operations import LIMITS, QUANTIZED, VOCAB, assert_agrees, attention_case, dirty_pool, matrix, pack, run, step
 
 DTYPES = ["bfloat16", "float16", "float32"]
-QUANTIZED = [
-    Encoding("int4", 32, "float16"),
-    Encoding("int4", 128, "bfloat16", "zeros"),
-    Encoding("int4", 16, "float32", "zeros", reordered=True),
-    Encoding("int5", 32, "float16", "minimums"),
-    Encoding("int6", 16, "float16"),
-    Encoding("int8", 48, "bfloat16", "zeros"),
-    Encoding("float8", 4096),
-]
 ROUNDING = [replace(each, arithmetic="integers") for each in (*QUANTIZED[:-1], Encoding("int8", 32, "float16"))]
 MIXING = [Encoding(dtype, 32, "float16", arithmetic="mixed_integers") for dtype in ("int4", "int8")]
-VOCAB = 700
-LIMITS = Limits(tokens=700, logit_rows=700, blocks=130)
-SMALL_KV = KvShape(1, 1, 2, 16, "float32")
 
 
 @pytest.fixture(params=_kernels.instruction_sets())
 def native(request):
     return NativeBackend(3, request.param)
-
-
-def matrix(name, outputs, inputs):
-    return Weight((Part(name, outputs),), inputs)
-
-
-def random_source(rng, outputs, inputs, encoding, scale):
-    if encoding.group:
-        values = rng.integers(1 << BITS[encoding.dtype], size=(outputs, inputs), dtype=np.uint8)
-        values[(values & 0x7F == 0x7F) & (encoding.dtype == "float8")] = 0  # its NaNs
-        numbers = rng.standard_normal((encoding.numbers_per_group, outputs, encoding.groups(inputs)), np.float32)
-        numbers[0] /= 1 << BITS[encoding.dtype]
-    else:
-        floats = torch.from_numpy(scale * rng.standard_normal((outputs, inputs), np.float32))
-        values, numbers = floats.to(getattr(torch, encoding.dtype)), []
-        values = (values.view(torch.uint16) if encoding.dtype == "bfloat16" else values).numpy()
-    order = rng.permutation(inputs).astype(np.int32) if encoding.reordered else None
-    return Source(
-        encoding,
-        lambda start, end: Slab(values[start:end], encoding.dtype, *(each[start:end] for each in numbers), order=order),
-    )
-
-
-def pack(backend, weights, dtype, scale=1.0, quantize_to=None, floats=()):
-    """The same random values for every back end. A list of encodings gives one to each part of a matrix."""
-    rng, sources = np.random.default_rng(0), {}
-    for weight in weights:
-        given = (
-            [dtype if weight.inputs and weight not in floats else "float32"] * 2
-            if not (isinstance(dtype, list) and weight.inputs)
-            else dtype
-        )
-        encodings = [Encoding(each) if isinstance(each, str) else each for each in given]
-        sources[weight] = [
-            random_source(rng, part.outputs, weight.inputs or 1, encodings[index % 2], scale)
-            for index, part in enumerate(weight.parts)
-        ]
-    layout = WeightLayout(
-        weights,
-        [
-            [(weight not in floats and quantize_to) or each.encoding for each in parts]
-            for weight, parts in sources.items()
-        ],
-        backend,
-    )
-    layout.fill(memory := np.zeros(layout.size, np.uint8), sources, lambda end: None)
-    return layout.views(memory)
-
-
-def dirty_pool(backend, kv):
-    """All ones is a NaN in every format, so a read of a slot that was never written shows."""
-    return np.full((LIMITS.blocks, backend.kv_block_bytes(kv)), 0xFF, np.uint8)
-
-
-def step(*spans, logits=None):
-    """One chunk for each (start, end). Each sequence's blocks are scattered over the pool."""
-    chunks = []
-    for index, (start, end) in enumerate(spans):
-        ids = array("i", [(37 * at + 101 * index) % VOCAB for at in range(start, end)])
-        blocks = array("i", [(7 * at) % 40 * 3 + index for at in range(40)])
-        chunks.append(Chunk(None, start, end, start if logits is None else end - logits, ids, blocks, True))
-    return chunks
-
-
-def run(backend, forward, weights, plans, dtype="float32", kv=SMALL_KV, **options):
-    model = SimpleNamespace(forward=forward)
-    executor = backend.load(model, pack(backend, weights, dtype, **options), kv, dirty_pool(backend, kv), LIMITS)
-    results = []
-    for plan in plans:
-        executor.forward(describe_step(plan, kv.block_size))
-        results.append(executor.logits())
-    return np.concatenate(results)
-
-
-def assert_agrees(native, *arguments, tolerance=1e-5, **options):
-    expected = run(TorchBackend("cpu", 1), *arguments, **options)
-    assert np.isfinite(expected).all()
-    np.testing.assert_allclose(
-        run(native, *arguments, **options), expected, atol=tolerance * abs(expected).max(), rtol=0
-    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -247,16 +155,6 @@ def test_select_logit_rows(native):
 
 def test_rotary_angles(native):
     assert_agrees(native, lambda ops: ops.rotary_angles((1.0, 0.3, 1e-4), 1.2), [], [step((0, 5), (600, 640))])
-
-
-def attention_case(heads, kv, window=0):
-    table = matrix("qkv", VOCAB, (heads + 2 * kv.kv_heads) * kv.head_dim)
-    frequencies = tuple(100 ** (-pair / kv.head_dim) for pair in range(0, kv.head_dim, 2))
-
-    def queries(ops):
-        return ops.rotary_kv_write(ops.embed(table), ops.rotary_angles(frequencies, 1), kv.layers - 1)
-
-    return table, queries, lambda ops: ops.attention(queries(ops), kv.layers - 1, kv.head_dim**-0.5, window)
 
 
 # A key that differs in float32's last bit can round to the neighbouring 16-bit value.

@@ -93,4 +93,4 @@ class FakeExecutor:
         return self._samples
 
     def score(self, rows):
-        return [_score(self._contexts[what.row], what.token_id) for what in rows]
+        return [_score(self._contexts[what.row], what.resolved(self._samples).token_id) for what in rows]

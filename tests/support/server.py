@@ -47,7 +47,7 @@ def engine_of(front):
         except psutil.NoSuchProcess:
             return []
 
-    return wait_until(engines, "an engine")[0]
+    return min(wait_until(engines, "an engine"), key=psutil.Process.create_time)  # any other is a spare
 
 
 class Server:

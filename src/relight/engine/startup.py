@@ -121,7 +121,10 @@ def _first_capacity(
     plan = partial(plan_capacity, block_bytes=sizes.block_bytes, available=room, on_device=bool(memory))
     if not memory:
         return plan(settings, config, weight_bytes=sizes.fixed_bytes + draft_bytes)
-    capacity, _ = plan(settings, config, weight_bytes=sizes.layout.size + draft_bytes, measured=0)
+    try:
+        capacity, _ = plan(settings, config, weight_bytes=sizes.layout.size + draft_bytes, measured=0)
+    except StartupError:
+        return plan(settings, config, weight_bytes=sizes.fixed_bytes + draft_bytes)  # its advice allows for buffers
     model = build_model(msgspec.structs.replace(config, context=capacity.max_model_len))
     peak = backend.rehearse(model, load_weights(), sizes.kv, _limits(settings, capacity))
     fixed = sizes.fixed_bytes if peak is None else sizes.layout.size  # a peak includes the adapters

@@ -37,6 +37,7 @@ class Engine:
         self.world, self.generation = world, generation
         self.inbox, self.outbox, self._held = deque(), deque(), []
         self.state, self.loop, self.by_chance = "starting", None, False
+        self._ruined = False
 
     def receive(self, timeout):
         return [self.inbox.popleft() for _ in range(self.world.rng.randint(bool(self.inbox), len(self.inbox)))]
@@ -61,8 +62,9 @@ class Engine:
             elif self.state == "starting":
                 pool = BlockPool(world.blocks, world.memory)
                 self._runner = Runner(FakeExecutor(world.memory, pool), BLOCK, adapters=None)
-                runner = SimpleNamespace(forward=self._forward, sample=self._runner.sample)
-                self.loop = EngineLoop(self, Scheduler(world.config, pool), runner, lambda: world.now)
+                runner = SimpleNamespace(forward=self._forward, sample=self._runner.sample, start_sampling=self._sample)
+                scheduler = Scheduler(world.config, pool)
+                self.loop = EngineLoop(self, scheduler, runner, lambda: world.now, overlap=world.overlap)
                 capacity = Capacity(BLOCK * world.blocks, world.config.max_sequences, 0, 0, world.blocks)
                 self.send(Ready("fake", Precedent(capacity, []), 0, 0, [], []))
                 self.state = "running"
@@ -75,9 +77,23 @@ class Engine:
         self.world.maybe_fail()
         for chunk in plan:
             if chunk.sequence.tokens[0] == POISON and self.world.poison_strikes(chunk):
-                raise self.world.poison_effect
+                if not self.world.late_faults:
+                    raise self.world.poison_effect
+                self._ruined = True
         self._runner.forward(plan)
         self.world.maybe_fail()
+
+    def _sample(self, plan):
+        """Like a GPU's, a late fault shows only when its step is read, after the next has been launched."""
+        outputs, ruined = self._runner.start_sampling(plan), self._ruined
+
+        def read():
+            if ruined:
+                self.world.seen["late faults"] += 1
+                raise self.world.poison_effect
+            return outputs()
+
+        return read
 
 
 class Client:
@@ -105,7 +121,7 @@ class World:
         self.config = SchedulerConfig(
             rng.randint(1, 6), rng.randint(4, 30), 8, BLOCK, prefix_caching=rng.random() < 0.8
         )
-        self.blocks = 14
+        self.blocks, self.overlap, self.late_faults = 14, seed % 3 > 0, seed % 3 == 2
         self.memory, self.engine, self.late = FakeMemory(BLOCK), None, []
         self.faults_left, self.fault_rate = rng.randint(0, 6), rng.choice([0.01, 0.05, 0.3])
         self.poison_effect, position = rng.choice([CrashError, CrashError, HangError]), rng.randint(1, 9)
@@ -253,7 +269,7 @@ def test_each_request_ends_exactly_once_with_the_right_tokens():
             assert_right(client)
         world.settle()
         seen += world.seen
-    for kind in ("fault while starting", "fault while running", "hangs", "wipes", "late messages"):
+    for kind in ("fault while starting", "fault while running", "hangs", "wipes", "late messages", "late faults"):
         assert seen[kind] > 100, seen
 
 

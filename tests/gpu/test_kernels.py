@@ -1,0 +1,181 @@
+"""Each operation of the triton back end against the torch one."""
+
+import numpy as np
+import pytest
+import torch
+
+from relight.backends.interface import KvShape
+from relight.backends.ops import Experts, Norm, Part, Weight
+from relight.backends.triton.backend import TritonBackend
+from relight.config.encoding import Encoding
+from tests.support.hardware import HALVES
+from tests.support.operations import QUANTIZED, VOCAB, assert_agrees, attention_case, matrix, run, step
+
+# Of the largest result: a few roundings to that type.
+TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
+FP8_BLOCKS = Encoding("float8", 128)
+
+
+class Dirty(TritonBackend):
+    """All ones is a NaN in every format, so a read of a slot that was never written shows."""
+
+    def load(self, *arguments):
+        executor = super().load(*arguments)
+        executor._loaded.cache.view(torch.uint8).fill_(0xFF)
+        return executor
+
+
+@pytest.fixture
+def triton(device):
+    return Dirty(device, "float32", graphs=False)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32", *QUANTIZED, FP8_BLOCKS], ids=str)
+def test_embed(triton, stored):
+    table, tolerance = matrix("table", VOCAB, 277), 0 if isinstance(stored, str) else 1e-6
+    for by_position in (False, True):
+        plans = [step((0, 1)), step((590, 611))]
+        assert_agrees(triton, lambda ops, how=by_position: ops.embed(table, how), [table], plans, stored, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    "encoding", [Encoding("int4", 32, "float16"), Encoding("int8", 32, "float16"), Encoding("float8", 144)], ids=str
+)
+def test_quantizing_while_packing(triton, encoding):
+    """A GPU may round a division differently, and so pick another code now and then."""
+    table = matrix("table", VOCAB, 137)
+    arguments = (lambda ops: ops.embed(table), [table], [step((0, 60))], "bfloat16")
+    error = abs(run(triton, *arguments, quantize_to=encoding) - run(triton, *arguments)).mean()
+    assert 0 < error <= {"int4": 0.09, "int8": 0.02, "float8": 0.02}[encoding.dtype]
+
+
+@pytest.mark.parametrize("width", [1, 16, 67])
+@pytest.mark.parametrize("output", ["plain", "added", "sum"])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm(triton, width, output, centred):
+    first, second = matrix("a", VOCAB, width), matrix("b", VOCAB, width)
+    scale, bias = matrix("scale", width, None), matrix("bias", width, None)
+    norm = Norm(scale, 0.1, bias if centred else None)
+
+    def forward(ops):
+        if output == "plain":
+            return ops.norm(ops.scale(ops.embed(first), 0.3), norm)
+        return ops.add_norm(ops.embed(first), ops.embed(second), norm)[output == "sum"]
+
+    assert_agrees(triton, forward, [first, second, scale, bias], [step((0, 1)), step((0, 5))])
+
+
+def linear_case(outputs, inputs, gated, activation, biased):
+    parts = (Part("a", outputs), Part("b", outputs if gated else 5))
+    table, weight, bias = matrix("table", VOCAB, inputs), Weight(parts, inputs, gated), Weight(parts, gated=gated)
+    return lambda ops: ops.linear(ops.embed(table), weight, bias if biased else None, activation), [table, weight, bias]
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", *QUANTIZED, FP8_BLOCKS, ["bfloat16", QUANTIZED[4]]], ids=str)
+@pytest.mark.parametrize(
+    ("gated", "activation", "biased"), [(False, None, False), (False, "gelu_tanh", True), (True, "silu", False)]
+)
+def test_linear(triton, stored, gated, activation, biased):
+    for outputs, inputs in [(7, 3), (37, 161)]:
+        case = linear_case(outputs, inputs, gated, activation, biased)
+        assert_agrees(triton, *case, [step((0, 1)), step((0, 35))], stored)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("stored", ["bfloat16", QUANTIZED[0], QUANTIZED[1], QUANTIZED[2], FP8_BLOCKS], ids=str)
+def test_linear_in_16_bits_at_every_size_of_tile(device, dtype, invariant, stored):
+    backend = Dirty(device, dtype, batch_invariant=invariant, graphs=False)
+    plans = [step((0, tokens)) for tokens in (3, 70, 131, 257)]
+    case = linear_case(70, 288, True, "gelu_tanh", False)
+    assert_agrees(backend, *case, plans, stored, floats=case[1][:1], scale=0.3, tolerance=TOLERANCES[dtype])
+
+
+def experts_case(count, top_k, normalize):
+    table, router = matrix("table", VOCAB, 43), matrix("router", count, 43)
+    gate_ups = tuple(Weight((Part(f"gate {each}", 21), Part(f"up {each}", 21)), 43, True) for each in range(count))
+    downs = tuple(matrix(f"down {each}", 43, 21) for each in range(count))
+
+    def forward(ops):
+        x = ops.select_logit_rows(ops.scale(ops.embed(table), 0.3))
+        return ops.experts(x, ops.linear(x, router), Experts(gate_ups, downs, "silu", top_k, normalize))
+
+    return forward, [table, router, *gate_ups, *downs]
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", QUANTIZED[2], ["float16", QUANTIZED[0]]], ids=str)
+@pytest.mark.parametrize(("count", "top_k", "normalize"), [(1, 1, True), (3, 3, False), (11, 3, True)])
+def test_experts(triton, stored, count, top_k, normalize):
+    plans = [step((0, 1)), step((0, 9), logits=0), step((0, 37))]
+    assert_agrees(triton, *experts_case(count, top_k, normalize), plans, stored)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_experts_in_16_bits_at_every_size_of_tile(device, dtype):
+    plans = [step((0, tokens)) for tokens in (3, 20, 131)]
+    backend = Dirty(device, dtype, graphs=False)  # every expert is chosen, so rounding can't change the choice
+    assert_agrees(backend, *experts_case(2, 2, True), plans, "bfloat16", scale=0.5, tolerance=TOLERANCES[dtype])
+
+
+def test_select_logit_rows(triton):
+    table, plans = matrix("table", VOCAB, 21), [step((0, 9), (4, 30), logits=count) for count in (0, 1, 6)]
+    assert_agrees(triton, lambda ops: ops.select_logit_rows(ops.embed(table)), [table], plans, tolerance=0)
+
+
+def test_rotary_angles(triton):
+    assert_agrees(triton, lambda ops: ops.rotary_angles((1.0, 0.3, 1e-4), 1.2), [], [step((0, 5), (600, 640))])
+
+
+# Prompts and decoding sequences, together and apart. The last step is split over its context.
+MIXED = [step((0, 67), (0, 1), (0, 17)), step((67, 139), (1, 2), (17, 18)), step((139, 150)), step((150, 151))]
+SHAPES = [(1, 1, 2, 16), (6, 2, 18, 48), (7, 1, 64, 16)]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "block_size"), SHAPES)
+def test_rotary_kv_write_and_attention(triton, heads, kv_heads, head_dim, block_size):
+    table, queries, attend = attention_case(heads, kv := KvShape(2, kv_heads, head_dim, block_size, "float32"))
+    assert_agrees(triton, queries, [table], MIXED[1:2], kv=kv)
+    assert_agrees(triton, attend, [table], MIXED, kv=kv)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("heads", "head_dim", "invariant"), [(4, 128, False), (3, 80, True), (2, 256, False)])
+def test_attention_in_16_bits(device, dtype, heads, head_dim, invariant):
+    table, _, attend = attention_case(heads, kv := KvShape(1, 1, head_dim, 16, dtype))
+    backend = Dirty(device, dtype, batch_invariant=invariant, graphs=False)
+    assert_agrees(backend, attend, [table], MIXED, "bfloat16", kv=kv, tolerance=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("window", [1, 16, 70])
+def test_attention_within_a_window(triton, window):
+    table, _, attend = attention_case(2, kv := KvShape(1, 1, 18, 16, "float32"), window)
+    assert_agrees(triton, attend, [table], MIXED, kv=kv)
+
+
+@pytest.mark.parametrize(("head_dim", "scale"), [(8, 1.0), (18, 1e-7), (64, 300.0)])
+def test_attention_over_a_cache_of_8_bits(triton, head_dim, scale):
+    table, kv = matrix("qkv", VOCAB, 4 * head_dim), KvShape(1, 1, head_dim, 16, "float8")
+
+    def attend(ops):  # unrotated, so that both back ends round the very same keys
+        return ops.attention(ops.rotary_kv_write(ops.embed(table), None, 0), 0, 0.2 / scale**2)
+
+    assert_agrees(triton, attend, [table], [step((0, 70), (0, 1)), step((70, 71), (1, 18))], kv=kv, scale=scale)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, "float8"])
+@pytest.mark.parametrize("scale", [1e-2, 1e-6, 1.0, 1e5])  # subnormal, normal and saturated in float16
+def test_cached_values_are_rounded_as_torch_rounds_them(triton, dtype, scale):
+    table, _, attend = attention_case(2, kv := KvShape(1, 2, 64, 16, dtype))
+    assert_agrees(triton, attend, [table], [step((0, 1), (0, 1), (0, 1))], kv=kv, scale=scale, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8"])
+def test_a_key_or_value_that_is_not_finite_shows_in_the_result(triton, dtype):
+    table, kv = matrix("qkv", VOCAB, 3 * 16), KvShape(1, 1, 16, 16, dtype)
+
+    def attend(ops):
+        queries = ops.rotary_kv_write(ops.embed(table), None, 0)
+        ops.rotary_kv_write(ops.scale(ops.embed(table), np.nan), None, 0)
+        return ops.attention(queries, 0, 1.0)
+
+    assert np.isnan(run(triton, attend, [table], [step((0, 3))], kv=kv)).all()

@@ -1,0 +1,10 @@
+"""Decides where the triton back end runs: on a GPU under `make test-gpu`, and otherwise under Triton's interpreter."""
+
+import os
+
+ON_GPU = os.environ.get("RELIGHT_TEST_GPU") == "1"
+if not ON_GPU:
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+DEVICE = "cuda:0" if ON_GPU else "cpu"
+HALVES = ["float16", "bfloat16"] if ON_GPU else ["float16"]  # the interpreter can't multiply in bfloat16
