@@ -8,7 +8,8 @@ from torch import Tensor
 from relight.backends.ops import Experts, Norm, Weight
 from relight.backends.triton.adapters import AdapterBanks
 from relight.backends.triton.batch import Batch
-from relight.backends.triton.kernels import attention, cache, groups, rows
+from relight.backends.triton.kernels import cache, groups, rows
+from relight.backends.triton.kernels.attention import MOST_SPLITS, Runs, attend, rows_for
 from relight.backends.triton.kernels.product import grouped_product, product
 from relight.backends.triton.kernels.weights import read_rows
 from relight.backends.triton.layout import Matrix, outputs_of
@@ -34,7 +35,7 @@ class Loaded:
 class TritonOps:
     def __init__(self, loaded: Loaded, batch: Batch) -> None:
         self._loaded, self._weights, self._batch = loaded, loaded.weights, batch
-        self._runs: list[attention.Runs] = []
+        self._runs: list[Runs] = []
         self._adapter_groups: dict[int, groups.Groups] = {}  # by the number of rows
 
     def embed(self, table: Weight, by_position: bool = False) -> Tensor:
@@ -90,7 +91,7 @@ class TritonOps:
         batch, cached, out = self._batch, self._loaded.cache[layer], torch.empty_like(queries)
         self._runs = self._runs or self._plan_attention(queries)
         for runs in self._runs:
-            attention.attend(queries, cached, out, runs, batch.positions, batch.block_tables, scale, window)
+            attend(queries, cached, out, runs, batch.positions, batch.block_tables, scale, window)
         return out
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
@@ -135,16 +136,16 @@ class TritonOps:
             grouped_product(x, bank, grouped, out[:, outputs] if outputs else out, invariant=invariant, gate=fused)
         return out if fused else rows.finish(out, None, gate, is_gated=True)
 
-    def _plan_attention(self, queries: Tensor) -> list[attention.Runs]:
+    def _plan_attention(self, queries: Tensor) -> list[Runs]:
         loaded, (kv_heads, _, dim) = self._loaded, self._loaded.cache.shape[3:]
         group = queries.shape[1] // (kv_heads * dim)
         few, many = (
-            attention.rows_for(group, dim, queries.dtype, prompt=prompt, invariant=loaded.invariant)
+            rows_for(group, dim, queries.dtype, prompt=prompt, invariant=loaded.invariant)
             for prompt in (False, True)
         )
         singles, prompts = self._batch.runs(many // group)
-        planned = [] if prompts is None else [attention.Runs(prompts, many)]
+        planned = [] if prompts is None else [Runs(prompts, many)]
         if singles is not None:  # a few sequences are split over their context until every processor has work
-            splits = min(-(-2 * loaded.processors // (len(singles) * kv_heads)), attention.MOST_SPLITS)
-            planned.append(attention.Runs(singles, few, 1 if loaded.invariant else splits))
+            splits = min(-(-2 * loaded.processors // (len(singles) * kv_heads)), MOST_SPLITS)
+            planned.append(Runs(singles, few, 1 if loaded.invariant else splits))
         return planned
