@@ -6,7 +6,7 @@ ARGS ?=
 # Each environment is an editable install, so only a change to one of these needs a new build.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: serve test lint check-kernels clean
+.PHONY: serve test lint check-kernels test-gpu bench-gpu gpu-wheels clean
 
 serve: .venv/base-installed
 	.venv/bin/relight serve "$(MODEL)" $(ARGS)
@@ -24,8 +24,32 @@ lint: .venv/dev-installed
 check-kernels:
 	tests/kernels/check.sh $(ARGS)
 
+# These two run from the source, and build and download nothing. They use .venv if there is one, and otherwise PYTHON,
+# with whatever `make gpu-wheels` has collected.
+GPU_PYTHON := $(if $(wildcard .venv/dev-installed),.venv/bin/python,$(PYTHON))
+GPU_WHEELS := $(if $(wildcard .venv/dev-installed),,$(wildcard .gpu-wheels/*.whl))
+ON_GPU := RELIGHT_TEST_GPU=1 PYTHONPATH="$(CURDIR)/src$(if $(GPU_WHEELS),:$(CURDIR)/build/gpu-site)" $(GPU_PYTHON)
+WORKERS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+
+test-gpu: $(if $(GPU_WHEELS),build/gpu-site)
+	$(ON_GPU) -m pytest tests/gpu $(WORKERS) $(ARGS)
+
+bench-gpu: $(if $(GPU_WHEELS),build/gpu-site)
+	$(ON_GPU) -m benchmarks.gpu $(ARGS)
+
+# What a machine with PyTorch, Transformers and pytest usually lacks, for Python 3.12 on x86-64.
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --dest .gpu-wheels --only-binary :all: --python-version 3.12 \
+		$(foreach each,2014 _2_28 _2_31 _2_34,--platform manylinux$(each)_x86_64) \
+		$$(grep -oE '"(httptools|llguidance|msgspec|psutil|starlette|uvicorn|xxhash)[>=][^"]*' pyproject.toml | tr -d '"')
+
+build/gpu-site: $(GPU_WHEELS)
+	rm -rf $@
+	for wheel in $^; do $(PYTHON) -m zipfile -e $$wheel $@; done
+
 clean:
-	rm -rf .venv build dist
+	rm -rf .venv .gpu-wheels build dist
 
 .venv/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "relight needs Python 3.11 or newer: make PYTHON=python3.11")'

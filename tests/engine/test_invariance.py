@@ -7,22 +7,9 @@ import pytest
 from relight.backends.native import _kernels
 from relight.messages import Admit, Decoding
 from tests.support.checkpoints import write_tiny_model
-from tests.support.engine import build, run_all, tokens_of
+from tests.support.engine import LogitSpy, build, run_all, tokens_of
 
 BLOCK_BYTES = 2 * 2 * 16 * (18 + 32) * 2  # layers, KV heads, positions, key plus padded value, float16
-
-
-class LogitSpy:
-    """Keeps the logits of each (sequence, position), and checks that a position computed twice gave the same."""
-
-    def __init__(self, runner):
-        self.runner, self.logits, self.sample = runner, {}, runner.sample
-
-    def forward(self, plan):
-        self.runner.forward(plan)
-        places = [(chunk.sequence.id, at) for chunk in plan for at in range(chunk.logits_start, chunk.end)]
-        for place, row in zip(places, self.runner.executor.logits(), strict=True):
-            assert self.logits.setdefault(place, row.tobytes()) == row.tobytes()
 
 
 def make_requests(rng):

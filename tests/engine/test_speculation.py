@@ -45,7 +45,7 @@ def similar_model(tmp_path_factory):
 
 def slow_engine(folder, config, **settings):
     """It believes that its steps take long, so that a draft's real time counts for nothing."""
-    scheduler, runner, speculator, _ = build_whole(folder, speculative_config=config, **settings)
+    scheduler, runner, speculator, *_ = build_whole(folder, speculative_config=config, **settings)
     scheduler.costs.observe(Load(1, 1, 1, 1), 1e3)
     return scheduler, runner, speculator
 

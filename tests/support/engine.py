@@ -64,6 +64,19 @@ def run_all(scheduler, runner, requests, **options):
     return outputs
 
 
+class LogitSpy:
+    """Keeps the logits of each (sequence, position), and checks that a position computed twice gave the same."""
+
+    def __init__(self, runner):
+        self.runner, self.logits, self.sample = runner, {}, runner.sample
+
+    def forward(self, plan):
+        self.runner.forward(plan)
+        places = [(chunk.sequence.id, at) for chunk in plan for at in range(chunk.logits_start, chunk.end)]
+        for place, row in zip(places, self.runner.executor.logits(), strict=True):
+            assert self.logits.setdefault(place, row.tobytes()) == row.tobytes()
+
+
 def tokens_of(outputs):
     return [token_id for output in outputs for token_id in output.token_ids]
 

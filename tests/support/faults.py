@@ -50,7 +50,8 @@ class Faults:
         self._scratch = tempfile.TemporaryDirectory()
         self.folder, self._ids = Path(self._scratch.name), count()
         self.injector = str(Path(__file__).parent / "injection")
-        self.environment = os.environ | {"TEST_FAULTS": str(self.folder), "PYTHONPATH": self.injector}
+        path = os.pathsep.join(filter(None, [self.injector, os.environ.get("PYTHONPATH")]))
+        self.environment = os.environ | {"TEST_FAULTS": str(self.folder), "PYTHONPATH": path}
         self.clear()
 
     def set(self, action, place="forward", **conditions):

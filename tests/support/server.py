@@ -12,12 +12,11 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-import anthropic
-import openai
 import psutil
 
 KEY = "the-clients-key"
-PATIENCE = 60  # bounds a test that has failed; nothing is timed
+# It bounds a test that has failed; nothing is timed. On a GPU, a first start waits for the compiler.
+PATIENCE = 240 if os.environ.get("RELIGHT_TEST_GPU") else 60
 
 
 def wait_until(condition, what):
@@ -62,11 +61,20 @@ class Server:
 
     def connect(self, port):
         self.port = port
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
-        self.model = self.client.models.list().data[0].id
+        self.model = self.call("/v1/models", headers={"Authorization": f"Bearer {KEY}"})[1]["data"][0]["id"]
+
+    # The SDKs are imported late, as a GPU machine may lack them.
+
+    @cached_property
+    def client(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
 
     @cached_property
     def anthropic(self):
+        import anthropic
+
         return anthropic.Anthropic(base_url=f"http://127.0.0.1:{self.port}", api_key=KEY, max_retries=0)
 
     def __enter__(self):

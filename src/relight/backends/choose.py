@@ -35,11 +35,11 @@ def place(settings: EngineSettings) -> tuple[Placement, list[str]]:
     if not (named := re.fullmatch(r"cuda(?::(\d{1,4}))?", device)):
         return Placement("torch" if kernels == "auto" else kernels, device), []
     if (index := int(named[1] or 0)) >= len(gpus):
-        if kernels == "torch":  # PyTorch for AMD's GPUs calls them cuda too
-            return Placement(kernels, device), []
+        if not gpus and kernels != "triton":  # PyTorch for AMD's GPUs calls them cuda too
+            return Placement("torch", device), []
         raise StartupError(
             f"There is no --device {device}: NVIDIA's driver shows {len(gpus)} GPU(s). Look at nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES. For another maker's GPU, use --kernels torch."
+            "CUDA_VISIBLE_DEVICES."
         )
     return _on_gpu(kernels, f"cuda:{index}", gpus[index])
 

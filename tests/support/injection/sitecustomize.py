@@ -21,6 +21,13 @@ def _rules():
     return json.loads((_FOLDER / "rules.json").read_text())
 
 
+def _raise_cuda_error(*_):
+    raise RuntimeError(
+        "CUDA error: an illegal memory access was encountered\n"
+        "CUDA kernel errors might be asynchronously reported at some other API call."
+    )
+
+
 def _act(rule):
     (_FOLDER / f"fired-{rule['id']}").touch()
     match rule["do"]:
@@ -35,6 +42,18 @@ def _act(rule):
             raise RuntimeError("injected\nfault")
         case "allocate":
             bytearray(1 << 60)
+        case "illegal access":
+            import illegal_access
+
+            illegal_access.launch()
+        case "late CUDA error":  # for the interpreter: the next result that is read has it
+            from relight.backends.triton.sampler import Later
+
+            Later.__iter__ = _raise_cuda_error
+        case "CUDA out of memory":
+            import torch
+
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         case "exit":
             os._exit(0)
         case "spin":

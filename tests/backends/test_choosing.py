@@ -1,0 +1,97 @@
+"""Which back end a machine gets. NVIDIA's driver is played by a few lines of C."""
+
+import os
+import subprocess
+
+import pytest
+
+from relight.backends import choose, cuda
+from relight.backends.interface import DeviceMemory
+from relight.config.settings import EngineSettings
+from relight.engine import startup
+from relight.engine.capacity import device_room
+from relight.errors import StartupError
+from relight.messages import Placement
+from tests.support.engine import assert_matches, build
+from tests.support.server import Server
+
+GIB = 1 << 30
+DRIVER = """
+extern "C" {
+int cuInit(unsigned) { return 0; }
+int cuDeviceGetCount(int* count) { *count = 1; return 0; }
+int cuDeviceGet(int* device, int index) { *device = index; return 0; }
+int cuDeviceGetAttribute(int* value, int which, int) { *value = which == 75 ? 9 : 0; return 0; }
+}
+"""
+
+
+def placed(monkeypatch, gpus, lack=None, **settings):
+    monkeypatch.setattr(cuda, "capabilities", lambda: gpus)
+    monkeypatch.setattr(choose, "_lack_for_gpu", lambda: lack)
+    return choose.place(EngineSettings(model="m", **settings))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "expected"),
+    [
+        ([], {}, ("native", "cpu")),
+        ([90], {}, ("triton", "cuda:0")),
+        ([75, 86], {"device": "cuda:1"}, ("triton", "cuda:1")),
+        ([90], {"device": "cpu"}, ("native", "cpu")),
+        ([90], {"kernels": "native"}, ("native", "cpu")),
+        ([90], {"kernels": "torch"}, ("torch", "cuda:0")),
+        ([], {"device": "mps"}, ("torch", "mps")),
+        ([], {"device": "cuda"}, ("torch", "cuda")),
+    ],
+)
+def test_placement(monkeypatch, gpus, settings, expected):
+    assert placed(monkeypatch, gpus, **settings) == (Placement(*expected), [])
+
+
+def test_an_old_card_gets_the_torch_back_end_in_float16(monkeypatch, tiny_model):
+    placement, (note,) = placed(monkeypatch, [75])
+    assert (placement, "sm_75" in note, "float16" in note) == (Placement("torch", "cuda:0", half=True), True, True)
+    monkeypatch.setattr(startup, "place", lambda settings: (Placement("torch", "cpu", half=True), []))
+    assert_matches(tiny_model, build(tiny_model), length=30, tolerance=0.03)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "words"),
+    [([75], {"kernels": "triton"}, "need sm_80"), ([90], {"device": "cuda:1"}, "shows 1 GPU")],
+)
+def test_impossible_placements(monkeypatch, gpus, settings, words):
+    with pytest.raises(StartupError, match=words):
+        placed(monkeypatch, gpus, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"kernels": "triton"}, "need an NVIDIA GPU"), ({"kernels": "torch", "batch_invariant": True}, "no --batch-inv")],
+)
+def test_impossible_back_ends(monkeypatch, tiny_model, settings, words):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(StartupError, match=words):
+        build(tiny_model, **settings)
+
+
+def test_a_gpu_without_the_extra_gets_the_install_command(tiny_model, tmp_path):
+    subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"], input=DRIVER.encode(), check=True)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    with Server(tiny_model, env=environment) as server:
+        assert 'torch is not installed, so the model runs on the CPU. In the checkout, run `pip install ".[gpu]"`' in server.log
+        assert "on native" in server.log
+
+
+def test_the_share_of_a_gpu():
+    def room(free, **settings):
+        return device_room(EngineSettings(model="m", **settings), DeviceMemory(int(free * GIB), 80 * GIB))
+
+    assert room(79.5, gpu_memory_utilization=0.5) == (39.5 * GIB, [])
+    assert room(79.5, gpu_memory_utilization=1) == room(79.5, kv_cache_memory_bytes=1) == (79 * GIB, [])
+    size, (note,) = room(30)
+    assert (size, "Only 30.0 GiB of the GPU's 80.0 GiB" in note) == (29.5 * GIB, True)
+    for share in (0, 90, float("nan")):
+        with pytest.raises(StartupError, match="give a share"):
+            room(80, gpu_memory_utilization=share)

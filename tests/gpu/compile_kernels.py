@@ -1,0 +1,125 @@
+"""Compiles what real models launch, for a GPU that isn't there: `python -m tests.gpu.compile_kernels 90`.
+
+Tensors are on PyTorch's meta device. They have no values, so a step that waited for one would raise. It prints a line of
+JSON for each kernel that is compiled.
+"""
+
+import json
+import random
+import sys
+import tempfile
+from array import array
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from relight.backends.interface import Limits
+from relight.backends.sampling import ScoreRow
+from relight.backends.triton.backend import TritonBackend
+from relight.backends.triton.interpreter import Interpreter
+from relight.config.model.reading import read_model_config
+from relight.config.settings import EngineSettings
+from relight.engine.runner import describe_step
+from relight.engine.sequence import Chunk
+from relight.engine.sizing import measure
+from relight.models import build_model
+from relight.weights.choose import choose_encodings, read_sources
+from tests.support.sampling import random_case
+
+LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+LLAMA_8B |= {"num_hidden_layers": 2, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
+EXPERTS = {"model_type": "qwen3_moe", "hidden_size": 2048, "head_dim": 128, "num_experts": 128}
+EXPERTS |= {"moe_intermediate_size": 768, "num_experts_per_tok": 8}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["lm_head"]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
+GEMMA = {"model_type": "gemma3_text", "head_dim": 256, "num_attention_heads": 16}
+GPT2 = {"model_type": "gpt2", "n_layer": 1}
+# Each model's config, the type that it computes in, and its settings.
+MODELS = [
+    (LLAMA_8B, "bfloat16", {"enable_lora": True}),
+    (LLAMA_8B | EXPERTS | {"quantization_config": FP8}, "bfloat16", {"kv_cache_dtype": "fp8"}),
+    (LLAMA_8B | {"quantization_config": GPTQ}, "float16", {"batch_invariant": True}),
+    (LLAMA_8B | GEMMA, "bfloat16", {"quantization": "int4"}),
+    (GPT2, "float32", {"batch_invariant": True}),
+]
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class AbsentDevice(Interpreter):
+    where, processors = torch.device("meta"), 132
+
+    def upload(self, copies):
+        pass
+
+
+class Compiler:
+    """Takes the place of every launch."""
+
+    def __init__(self):
+        self.phase, self._seen, launch = "", set(), JITFunction.run
+
+        def compile_only(function, *arguments, grid, warmup, **options):
+            kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
+            if kernel.hash not in self._seen:
+                self._seen.add(kernel.hash)
+                facts = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"]), "hash": kernel.hash}
+                print(json.dumps({"name": function.__name__, "phase": self.phase} | facts), flush=True)
+
+        JITFunction.run = compile_only
+
+
+def random_plan(rng, limits):
+    lengths = [1] * rng.choice([0, 1, 2, 3, 7, 16, 17, 40, 100, 130, 250])
+    lengths += [rng.choice([2, 5, 16, 31, 140, 700]) for _ in range(rng.choice([0, 0, 1, 3]) or not lengths)]
+    plan = []
+    for length in lengths:
+        end, slot = length + rng.choice([0, 300]), rng.randrange(-1, limits.adapters)
+        ids, blocks = array("i", [0] * length), array("i", [0] * (end // 16 + 1))
+        plan.append(Chunk(None, end - length, end, end - (length == 1 or rng.random() < 0.5), ids, blocks, True, slot))
+    return plan
+
+
+def serve(compiler, folder, dtype, options):
+    settings, config = EngineSettings(model="", **options), read_model_config(folder)
+    backend = TritonBackend(AbsentDevice(), dtype, batch_invariant=settings.batch_invariant)
+    model, limits = build_model(config), Limits(4096, 256, 1000, 2 * settings.enable_lora, 16)
+    encodings = choose_encodings(read_sources(model, folder, config, dummy=True), settings.quantization, frozenset())
+    sizes = measure(settings, config, model, encodings, backend)
+    loaded = model, sizes.layout.views(np.empty(sizes.layout.size, np.uint8)), sizes.kv
+
+    compiler.phase = "rehearsal"
+    backend.rehearse(*loaded, limits)
+    compiler.phase = "serving"
+    executor, rng = backend.load(*loaded, None, limits), random.Random(0)
+    for _ in range(40):
+        executor.forward(step := describe_step(random_plan(rng, limits), 16))
+        rows = range(len(step.logit_rows))
+        executor.sample([random_case(rng, np.random.default_rng(row), 50)[1] for row in rows])
+        if rows:
+            executor.score([ScoreRow(row, -1, rng.choice([0, 1, 5])) for row in rows])
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentDriver(int(sys.argv[1])))
+    compiler = Compiler()
+    for config, dtype, options in MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            serve(compiler, Path(folder), dtype, options)
