@@ -17,8 +17,9 @@ namespace relight {
 inline std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> usable;
 #if defined(RELIGHT_HAS_avx512)
-  // Every processor with these two also has AVX-512's F, DQ and VL.
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
+  // Every processor with AVX-512's BW also has its F, DQ and VL.
+  if (__builtin_cpu_supports("avx512bw")) {
+    if (__builtin_cpu_supports("avx512vnni")) usable.emplace_back("avx512_vnni", &avx512_vnni::kKernels);
     usable.emplace_back("avx512", &avx512::kKernels);
   }
 #endif

@@ -6,11 +6,40 @@
 
 namespace relight::RELIGHT_ISA {
 
+// The steps of a dot product on x86 without VNNI: bytes to pairs of 16 bits, and those to 32.
+#if defined(RELIGHT_AVX512)
+using Signs = __mmask64;
+RELIGHT_INLINE Signs signs_of(RegBits bytes) { return _mm512_movepi8_mask(__m512i(bytes)); }
+RELIGHT_INLINE RegBits sizes_of(RegBits bytes) { return RegBits(_mm512_abs_epi8(__m512i(bytes))); }
+RELIGHT_INLINE RegInts with_signs(RegInts bytes, Signs signs) {
+  return RegInts(_mm512_mask_sub_epi8(__m512i(bytes), signs, __m512i{}, __m512i(bytes)));
+}
+RELIGHT_INLINE RegInts multiply_pairs(RegBits sizes, RegInts bytes) {
+  return RegInts(_mm512_maddubs_epi16(__m512i(sizes), __m512i(bytes)));
+}
+RELIGHT_INLINE RegInts widen_pairs(RegInts pairs) {
+  return RegInts(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+}
+#elif defined(RELIGHT_AVX2)
+using Signs = __m256i;
+RELIGHT_INLINE Signs signs_of(RegBits bytes) { return Signs(bytes); }
+RELIGHT_INLINE RegBits sizes_of(RegBits bytes) { return RegBits(_mm256_abs_epi8(__m256i(bytes))); }
+RELIGHT_INLINE RegInts with_signs(RegInts bytes, Signs signs) {
+  return RegInts(_mm256_sign_epi8(__m256i(bytes), signs));
+}
+RELIGHT_INLINE RegInts multiply_pairs(RegBits sizes, RegInts bytes) {
+  return RegInts(_mm256_maddubs_epi16(__m256i(sizes), __m256i(bytes)));
+}
+RELIGHT_INLINE RegInts widen_pairs(RegInts pairs) {
+  return RegInts(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+}
+#endif
+
 // A sum starts from `start`, takes in at most 32 inputs, and ends as the dot product with the codes less their
 // midpoint. `excess` is the inputs' sum times minus that midpoint.
 template <int Bits>
 struct Dots {
-#if defined(RELIGHT_AVX512)
+#if defined(__AVX512VNNI__)
   using Codes = RegBits;
   static RELIGHT_INLINE Codes ready(RegBits codes) { return codes; }
   static RELIGHT_INLINE RegInts start(std::int32_t excess) { return RegInts{} + excess; }
@@ -19,32 +48,29 @@ struct Dots {
   }
   static RELIGHT_INLINE RegInts end(RegInts sum, std::int32_t) { return sum; }
 
-#elif defined(RELIGHT_AVX2)
+#elif defined(__AVX2__)
   // maddubs saturates at 16 bits. So 8-bit codes are centred and give their signs to the inputs, while the products of
   // 4-bit ones are small enough to stay in 16 bits to the end.
   struct Codes {
-    __m256i sizes, signs;
+    RegBits sizes;
+    Signs signs;
   };
   static RELIGHT_INLINE Codes ready(RegBits codes) {
-    const auto centred = __m256i(codes ^ 0x80808080u);
-    return {Bits == 8 ? _mm256_abs_epi8(centred) : __m256i(codes), centred};
+    const RegBits centred = codes ^ 0x80808080u;
+    return {Bits == 8 ? sizes_of(centred) : codes, signs_of(centred)};
   }
   static RELIGHT_INLINE RegInts start(std::int32_t excess) { return RegInts{} + (Bits == 4 || Bits == 8 ? 0 : excess); }
   static RELIGHT_INLINE void add(RegInts& sum, Codes codes, RegInts inputs) {
-    const __m256i pairs =
-        _mm256_maddubs_epi16(codes.sizes, Bits == 8 ? _mm256_sign_epi8(__m256i(inputs), codes.signs) : __m256i(inputs));
+    const RegInts pairs = multiply_pairs(codes.sizes, Bits == 8 ? with_signs(inputs, codes.signs) : inputs);
     // Left to choose, GCC does all the multiplying first and spills the products.
     if constexpr (Bits == 4) {
-      asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
+      asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
     } else {
-      asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(widen_pairs(pairs)));
+      asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(widen_pairs(pairs)));
     }
   }
   static RELIGHT_INLINE RegInts end(RegInts sum, std::int32_t excess) {
-    return Bits == 4 ? widen_pairs(__m256i(sum)) + excess : sum;
-  }
-  static RELIGHT_INLINE RegInts widen_pairs(__m256i pairs) {
-    return RegInts(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    return Bits == 4 ? widen_pairs(sum) + excess : sum;
   }
 
 #else

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 #define RELIGHT_AVX512
 #elif defined(__AVX2__)
 #define RELIGHT_AVX2
