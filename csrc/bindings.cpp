@@ -66,6 +66,7 @@ void bind_layouts(nb::module_& module) {
   nb::enum_<Arithmetic>(module, "Arithmetic")
       .value("floats", Arithmetic::kFloats)
       .value("integers", Arithmetic::kIntegers)
+      .value("bfloat16", Arithmetic::kBfloat16)
       .value("mixed_integers", Arithmetic::kMixedIntegers);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
@@ -197,6 +198,7 @@ NB_MODULE(_kernels, module) {
     for (const auto& entry : usable_kernels()) names.push_back(entry.first);
     return names;
   });
+  module.def("has_bfloat16_dots", has_bfloat16_dots);
   bind_layouts(module);
   nb::class_<Cpu>(module, "Cpu")
       .def(nb::init<const std::string&, int>())

@@ -22,8 +22,8 @@ enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8, kInt4, kInt5, kInt6, 
 // What an integer code stands for: (code - half its range) * scale, (code - zero) * scale, or code * scale + minimum.
 enum class Shift { kMidpoint, kZeros, kMinimums };
 // How a product treats its inputs: as they are, or rounded to 8 bits, perhaps after kernels/mixing.h. The weights have
-// then been mixed too.
-enum class Arithmetic { kFloats, kIntegers, kMixedIntegers };
+// then been mixed too. For bfloat16 weights with an even number of inputs, these may be rounded to bfloat16.
+enum class Arithmetic { kFloats, kIntegers, kMixedIntegers, kBfloat16 };
 enum class Activation { kNone, kSilu, kGeluTanh };
 
 // One step's batch. A sequence's tokens are adjacent, and their positions consecutive.

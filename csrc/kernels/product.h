@@ -8,7 +8,8 @@ namespace relight::RELIGHT_ISA {
 
 template <class Use>
 void with_arithmetic(const BandPlan& band, const Use& use) {
-  if (band.matrix().arithmetic == Arithmetic::kFloats) return use(FloatProduct{});
+  const Matrix& matrix = band.matrix();
+  if (!matrix.group || matrix.arithmetic == Arithmetic::kFloats) return use(FloatProduct{});
   use(IntegerProduct{});
 }
 

@@ -26,6 +26,15 @@ struct Strides {
   int row, input, unrolled;
 };
 
+template <class Format>
+RELIGHT_INLINE void add_as(Vec& sum, Vec input, Vec weights) {
+  if constexpr (requires { Format::add(sum, input, weights); }) {
+    Format::add(sum, input, weights);
+  } else {
+    add_product(sum, input, weights);
+  }
+}
+
 // sums[row][i] += x[row][k] * panels[i][k], for k rising from 0 to depth.
 template <class Format, Strides X, bool Prefetches, int Height, int Width>
 RELIGHT_INLINE void accumulate(Vec (&sums)[Height][Width], const float* x,
@@ -36,11 +45,11 @@ RELIGHT_INLINE void accumulate(Vec (&sums)[Height][Width], const float* x,
     Vec weights[Width];
     RELIGHT_UNROLL for (int i = 0; i < Width; ++i) {
       weights[i] = Format::widen(panels[i] + at + k * kLanes);
-      if constexpr (Height == 1) add_product(sums[0][i], splat(x[k * X.input]), weights[i]);
+      if constexpr (Height == 1) add_as<Format>(sums[0][i], splat(x[k * X.input]), weights[i]);
     }
     RELIGHT_UNROLL for (int row = 0; row < Height && Height > 1; ++row) {
       const Vec input = splat(x[row * X.row + k * X.input]);
-      RELIGHT_UNROLL for (int i = 0; i < Width; ++i) add_product(sums[row][i], input, weights[i]);
+      RELIGHT_UNROLL for (int i = 0; i < Width; ++i) add_as<Format>(sums[row][i], input, weights[i]);
     }
   };
   constexpr int kMostAhead = Prefetches ? kUnroll * kLanes * sizeof(typename Format::Stored) : 0;

@@ -197,6 +197,19 @@ def test_linear_in_integers(native, encoding, gated):
         assert_agrees(native, forward, [table, weight], plans, encoding, floats=[table])
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_in_bfloat16(native, gated):
+    if "bfloat16" not in native.roundings:
+        pytest.skip("no dot products of bfloat16 here")
+    plans, encoding = (
+        [step((0, tokens)) for tokens in (*range(1, 14), 131)],
+        Encoding("bfloat16", arithmetic="bfloat16"),
+    )
+    for outputs, inputs in [(1, 2), (7, 6), (16, 64), (21, 34), (83, 1902), (83, 7680)]:
+        table, weight, forward = rounding_case(outputs, inputs, gated)
+        assert_agrees(native, forward, [table, weight], plans, encoding, floats=[table])
+
+
 @pytest.mark.parametrize("encoding", MIXING, ids=str)
 def test_linear_in_mixed_integers_stays_near_the_product_of_floats(native, encoding):
     table, weight, forward = rounding_case(83, 224)

@@ -47,6 +47,7 @@ def make_requests(rng):
 # The model, the settings that every run shares, and the number of runs.
 CASES = {
     "llama": ({}, {}, 16),
+    "activations in bfloat16": ({}, {"dtype": "bfloat16"}, 3),
     "experts in 4 bits": ({"family": "qwen3_moe"}, {"quantization": "int4"}, 5),
     "a window over a cache of 8 bits": ({"family": "gemma3_text"}, {"kv_cache_dtype": "fp8"}, 5),
 }

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from relight import LLM, SamplingParams, StartupError
 from relight.backends.native.backend import NativeBackend
+from relight.config.encoding import INTEGER_ROUNDINGS
 from relight.config.model.reading import read_model_config
 from relight.messages import Admit, Decoding
 from relight.models import build_model
@@ -65,7 +66,7 @@ def layer_bytes(folder, quantization=None, dummy=False):
     sources = read_sources(build_model(config), folder, config, dummy=dummy)
     sources = {weight: parts for weight, parts in sources.items() if ".layers." in weight.name}
     return packing.WeightLayout(
-        list(sources), choose_encodings(sources, quantization, round_inputs=True), NativeBackend(1)
+        list(sources), choose_encodings(sources, quantization, INTEGER_ROUNDINGS), NativeBackend(1)
     ).size
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from relight.backends.ops import Model, Part, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Ints, Step
-from relight.config.encoding import Dtype, Encoding
+from relight.config.encoding import Arithmetic, Dtype, Encoding
 from relight.messages import Score
 
 Bytes = NDArray[np.uint8]
@@ -93,6 +93,7 @@ class Executor(Protocol):
 class Backend(Protocol):
     description: str
     batch_invariant: bool  # a token's result has the same bits in any batch
+    roundings: frozenset[Arithmetic]  # the ways of rounding a product's inputs that make it faster
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int: ...
 

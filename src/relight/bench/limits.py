@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from relight.bench.demand import Demand
 from relight.bench.report import Report
+from relight.config.encoding import INTEGER_ROUNDINGS
 from relight.messages import Ready
 
 
@@ -18,8 +19,12 @@ def add_limits(report: Report, phases: Mapping[str, Phase], engine: Ready, threa
     from relight.engine.peaks import measure_peaks
 
     peaks = measure_peaks(threads)
-    integers = any(part.arithmetic != "floats" for weight in engine.precedent.encodings for part in weight)
-    arithmetic = peaks.integer_ops_per_second if integers else peaks.float_ops_per_second
+    used = {part.arithmetic for weight in engine.precedent.encodings for part in weight}
+    kind, arithmetic = "float", peaks.float_ops_per_second
+    if used & INTEGER_ROUNDINGS:
+        kind, arithmetic = "integer", peaks.integer_ops_per_second
+    elif "bfloat16" in used:  # an instruction takes two inputs
+        kind, arithmetic = "bfloat16", 2 * arithmetic
     report.add_table(
         [
             ("This machine's peak bandwidth, GB/s", _billions(peaks.bytes_per_second)),
@@ -32,7 +37,7 @@ def add_limits(report: Report, phases: Mapping[str, Phase], engine: Ready, threa
         bandwidth, pace = demand.bytes / seconds, demand.operations / seconds
         share, limit = max(
             (bandwidth / peaks.bytes_per_second, "memory"),
-            (pace / arithmetic, "integer arithmetic" if integers else "float arithmetic"),
+            (pace / arithmetic, f"{kind} arithmetic"),
         )
         rows.append((name, _billions(bandwidth), _billions(pace), limit, f"{share:.1%}"))
         reached[name] = {"bytes_per_second": bandwidth, "ops_per_second": pace, "limit": limit, "share": share}

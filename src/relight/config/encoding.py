@@ -6,6 +6,8 @@ from msgspec import Struct
 
 Float = Literal["float32", "float16", "bfloat16"]
 Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8"]  # float8 is e4m3, and the integers are unsigned
+Arithmetic = Literal["floats", "integers", "mixed_integers", "bfloat16"]
+INTEGER_ROUNDINGS: frozenset[Arithmetic] = frozenset(["integers", "mixed_integers"])
 FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # as files name them
 BITS: dict[Dtype, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "float8": 8}
 BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8}
@@ -24,6 +26,7 @@ class Encoding(Struct, frozen=True, array_like=True):
       floats          as they are
       integers        rounded to 8 bits, in blocks with a scale each
       mixed_integers  likewise, after a Hadamard transform of each block. The weights are stored transformed too
+      bfloat16        rounded to that, which is the weights' own type
     """
 
     dtype: Dtype
@@ -31,7 +34,7 @@ class Encoding(Struct, frozen=True, array_like=True):
     scales: Float = "float32"  # the zeros and the minimums too
     shift: Literal["midpoint", "zeros", "minimums"] = "midpoint"
     reordered: bool = False  # the inputs are stored in another order, which brings each group together
-    arithmetic: Literal["floats", "integers", "mixed_integers"] = "floats"
+    arithmetic: Arithmetic = "floats"
 
     @property
     def numbers_per_group(self) -> int:

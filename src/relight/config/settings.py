@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
+from relight.config.encoding import INTEGER_ROUNDINGS, Arithmetic
 from relight.config.inert import is_inert
 from relight.config.speculation import Speculation, read_speculation
 from relight.errors import StartupError
@@ -57,7 +58,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(description="seeds the requests that bring no seed", ge=-(2**63), le=2**63 - 1)] = 0
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
-        Meta(description="the KV cache's precision; auto is float16. float32 also keeps quantized products in float32"),
+        Meta(
+            description="the KV cache's precision; auto is float16. float32 also keeps quantized products in float32, "
+            "and bfloat16 rounds activations where that is faster"
+        ),
     ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "float16", "bfloat16"],
@@ -117,9 +121,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         return read_speculation(self.speculative_config)
 
     @property
-    def rounds_inputs(self) -> bool:
-        """Whether integer weights are multiplied as integers."""
-        return self.dtype not in ("float", "float32")
+    def roundings(self) -> frozenset[Arithmetic]:
+        """How products may round their inputs."""
+        if self.dtype in ("float", "float32"):
+            return frozenset()
+        return INTEGER_ROUNDINGS | {"bfloat16"} if self.dtype == "bfloat16" else INTEGER_ROUNDINGS
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

@@ -37,7 +37,9 @@ class Weights:
             self.encodings = kept_encodings
         else:
             self._sources = read_sources(model, Path(path), config, dummy=settings.load_format == "dummy")
-            self.encodings = choose_encodings(self._sources, settings.quantization, round_inputs=settings.rounds_inputs)
+            self.encodings = choose_encodings(
+                self._sources, settings.quantization, settings.roundings & backend.roundings
+            )
         self.sizes = measure(settings, config, model, self.encodings, backend)
 
     def load(self, report: Report, threads: int) -> Packed:

@@ -65,7 +65,7 @@ class Planner:
             sources = (
                 self._sources if tensor_parallel_size == 1 else read_sources(model, self._path, config, dummy=True)
             )
-        encodings = choose_encodings(sources, settings.quantization, round_inputs=settings.rounds_inputs)
+        encodings = choose_encodings(sources, settings.quantization, settings.roundings & self._backend.roundings)
         sizes = measure(settings, config, model, encodings, self._backend)
         capacity: Capacity | None = None
         try:

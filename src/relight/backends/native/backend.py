@@ -11,7 +11,7 @@ from relight.backends.native.recorder import Recorder
 from relight.backends.ops import Model, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Step
-from relight.config.encoding import Encoding
+from relight.config.encoding import INTEGER_ROUNDINGS, Encoding
 from relight.messages import Score
 
 
@@ -66,6 +66,9 @@ class NativeBackend:
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self.cpu = _kernels.Cpu(instruction_set, threads)
+        self.roundings = (
+            INTEGER_ROUNDINGS | {"bfloat16"} if _kernels.has_bfloat16_dots(instruction_set) else INTEGER_ROUNDINGS
+        )
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:

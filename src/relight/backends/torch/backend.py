@@ -15,7 +15,7 @@ from relight.backends.step import Step
 from relight.backends.torch import matrices, sampler
 from relight.backends.torch.matrices import Matrix
 from relight.backends.torch.ops import TorchOps
-from relight.config.encoding import BITS, Encoding
+from relight.config.encoding import BITS, INTEGER_ROUNDINGS, Encoding
 from relight.errors import StartupError
 from relight.messages import Score
 
@@ -54,6 +54,7 @@ class TorchExecutor:
 
 class TorchBackend:
     batch_invariant = False
+    roundings = INTEGER_ROUNDINGS  # to be the native kernels' oracle
 
     def __init__(self, device: str, threads: int) -> None:
         try:

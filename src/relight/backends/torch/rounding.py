@@ -27,6 +27,8 @@ def rounded_inputs(x: Tensor, encoding: Encoding) -> Tensor:
     """What a product with this encoding makes of its inputs, which are in the stored order."""
     if encoding.arithmetic == "floats":
         return x
+    if encoding.arithmetic == "bfloat16":
+        return x.bfloat16().float()
     if encoding.arithmetic == "mixed_integers":
         x = mixed(x, MIX_INPUTS)
     blocks = _groups(x, BLOCK // 2 if (encoding.group | x.shape[1]) % BLOCK else BLOCK)
