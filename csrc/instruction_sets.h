@@ -17,8 +17,9 @@ namespace relight {
 inline std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> usable;
 #if defined(RELIGHT_HAS_avx512)
-  // Every processor with these two also has AVX-512's F, DQ and VL.
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
+  // Every processor with AVX-512's BW also has its F, DQ and VL.
+  if (__builtin_cpu_supports("avx512bw")) {
+    if (__builtin_cpu_supports("avx512vnni")) usable.emplace_back("avx512_vnni", &avx512_vnni::kKernels);
     usable.emplace_back("avx512", &avx512::kKernels);
   }
 #endif
@@ -34,6 +35,15 @@ inline std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   usable.emplace_back("wide", &wide::kKernels);
 #endif
   return usable;
+}
+
+// Whether this set can do Arithmetic::kBfloat16, and gains by it. Only AMD's instruction has been timed.
+inline bool has_bfloat16_dots([[maybe_unused]] const std::string& name) {
+#if defined(RELIGHT_HAS_avx512_vnni)
+  return name == "avx512_vnni" && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
 }  // namespace relight

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from relight.backends.ops import Model, Part, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Ints, Step
-from relight.config.encoding import Dtype, Encoding, Float
+from relight.config.encoding import Arithmetic, Dtype, Encoding, Float
 from relight.messages import Score
 
 Bytes = NDArray[np.uint8]
@@ -104,7 +104,7 @@ class Backend(Protocol):
     description: str
     batch_invariant: bool  # a token's result has the same bits in any batch
     runs_ahead: bool  # its executors return before their work is done
-    rounds_inputs: bool  # it multiplies integer weights as integers
+    roundings: frozenset[Arithmetic]  # the ways of rounding a product's inputs that make it faster
     kv_dtype: Float  # unless the settings name one
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int: ...

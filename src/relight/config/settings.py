@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
+from relight.config.encoding import INTEGER_ROUNDINGS, Arithmetic
 from relight.config.inert import is_inert
 from relight.config.speculation import Speculation, read_speculation
 from relight.errors import StartupError
@@ -58,8 +59,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         Meta(
-            description="on a GPU, the precision of the arithmetic; auto is the checkpoint's 16 bits. On a CPU, that of "
-            "the KV cache; auto is float16, and float32 also keeps quantized products in float32"
+            description="on a GPU, the precision of all arithmetic. On a CPU, that of the KV cache: auto is float16, "
+            "float32 also keeps quantized products in float32, and bfloat16 rounds activations where that is faster"
         ),
     ] = "auto"
     kv_cache_dtype: Annotated[
@@ -134,9 +135,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         return read_speculation(self.speculative_config)
 
     @property
-    def rounds_inputs(self) -> bool:
-        """Whether integer weights are multiplied as integers."""
-        return self.dtype not in ("float", "float32")
+    def roundings(self) -> frozenset[Arithmetic]:
+        """How products may round their inputs."""
+        if self.dtype in ("float", "float32"):
+            return frozenset()
+        return INTEGER_ROUNDINGS | {"bfloat16"} if self.dtype == "bfloat16" else INTEGER_ROUNDINGS
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

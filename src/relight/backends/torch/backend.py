@@ -15,7 +15,7 @@ from relight.backends.step import Step
 from relight.backends.torch import matrices, sampler
 from relight.backends.torch.matrices import Matrix
 from relight.backends.torch.ops import TorchOps
-from relight.config.encoding import BITS, Encoding, Float
+from relight.config.encoding import BITS, INTEGER_ROUNDINGS, Encoding, Float
 from relight.errors import StartupError
 from relight.messages import Score
 
@@ -69,7 +69,8 @@ class TorchBackend:
             raise StartupError(f"PyTorch can't use --device {device}: {str(error).splitlines()[0]}") from None
         torch.set_num_threads(threads)
         self.description, self._half = f"torch ({self._device}{', float16' * half})", half
-        self.rounds_inputs = self._device.type == "cpu" and not half  # only to be the native kernels' oracle
+        # It gains nothing by rounding, and does so only to be the native kernels' oracle.
+        self.roundings = INTEGER_ROUNDINGS if self._device.type == "cpu" and not half else frozenset()
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
         return matrices.packed_bytes(weight, encoding)

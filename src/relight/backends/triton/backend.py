@@ -15,13 +15,14 @@ from relight.backends.triton.graphs import graph_sizes
 from relight.backends.triton.ops import Loaded
 from relight.backends.triton.rehearsal import rehearse
 from relight.backends.triton.resident import ResidentWeights
-from relight.config.encoding import BITS, Encoding, Float
+from relight.config.encoding import BITS, Arithmetic, Encoding, Float
 
 _BYTES_A_GRAPH = 8 << 20  # an allowance for what the driver keeps of each
 
 
 class TritonBackend:
-    runs_ahead, rounds_inputs = True, False
+    runs_ahead = True
+    roundings: frozenset[Arithmetic] = frozenset()
 
     def __init__(self, device: Device, dtype: Float, *, batch_invariant: bool = False, graphs: bool = True) -> None:
         self._device, self._floats, self._graphs = device, torch_dtype(dtype), graphs
