@@ -58,7 +58,8 @@ void bind_layouts(nb::module_& module) {
       .value("int4", Dtype::kInt4)
       .value("int5", Dtype::kInt5)
       .value("int6", Dtype::kInt6)
-      .value("int8", Dtype::kInt8);
+      .value("int8", Dtype::kInt8)
+      .value("int16", Dtype::kInt16);
   nb::enum_<Shift>(module, "Shift")
       .value("midpoint", Shift::kMidpoint)
       .value("zeros", Shift::kZeros)
@@ -66,8 +67,8 @@ void bind_layouts(nb::module_& module) {
   nb::enum_<Arithmetic>(module, "Arithmetic")
       .value("floats", Arithmetic::kFloats)
       .value("integers", Arithmetic::kIntegers)
-      .value("bfloat16", Arithmetic::kBfloat16)
-      .value("mixed_integers", Arithmetic::kMixedIntegers);
+      .value("mixed_integers", Arithmetic::kMixedIntegers)
+      .value("shorts", Arithmetic::kShorts);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
@@ -198,7 +199,6 @@ NB_MODULE(_kernels, module) {
     for (const auto& entry : usable_kernels()) names.push_back(entry.first);
     return names;
   });
-  module.def("has_bfloat16_dots", has_bfloat16_dots);
   bind_layouts(module);
   nb::class_<Cpu>(module, "Cpu")
       .def(nb::init<const std::string&, int>())
@@ -218,6 +218,6 @@ NB_MODULE(_kernels, module) {
             return cpu.kernels.read_memory(cpu.pool, static_cast<char*>(address(memory)), memory.size());
           },
           Unlocked())
-      .def("compute", [](Cpu& cpu, bool integers) { return cpu.kernels.compute(cpu.pool, integers); }, Unlocked());
+      .def("compute", [](Cpu& cpu, Arithmetic kind) { return cpu.kernels.compute(cpu.pool, kind); }, Unlocked());
   bind_program(module);
 }

@@ -37,13 +37,4 @@ inline std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   return usable;
 }
 
-// Whether this set can do Arithmetic::kBfloat16, and gains by it. Only AMD's instruction has been timed.
-inline bool has_bfloat16_dots([[maybe_unused]] const std::string& name) {
-#if defined(RELIGHT_HAS_avx512_vnni)
-  return name == "avx512_vnni" && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
-
 }  // namespace relight

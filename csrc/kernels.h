@@ -17,13 +17,13 @@ constexpr int kLanes = 16;
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int padded(int width) { return ceil_div(width, kLanes) * kLanes; }
 
-// How values are stored. The integers are unsigned codes. They and float8 (e4m3) come with scales.
-enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8, kInt4, kInt5, kInt6, kInt8 };
+// How values are stored. The integers are codes, unsigned up to 8 bits. They and float8 (e4m3) come with scales.
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8, kInt4, kInt5, kInt6, kInt8, kInt16 };
 // What an integer code stands for: (code - half its range) * scale, (code - zero) * scale, or code * scale + minimum.
 enum class Shift { kMidpoint, kZeros, kMinimums };
 // How a product treats its inputs: as they are, or rounded to 8 bits, perhaps after kernels/mixing.h. The weights have
-// then been mixed too. For bfloat16 weights with an even number of inputs, these may be rounded to bfloat16.
-enum class Arithmetic { kFloats, kIntegers, kMixedIntegers, kBfloat16 };
+// then been mixed too. Weights of kInt16 always take kShorts, which rounds the inputs to 16 bits.
+enum class Arithmetic { kFloats, kIntegers, kMixedIntegers, kShorts };
 enum class Activation { kNone, kSilu, kGeluTanh };
 
 // One step's batch. A sequence's tokens are adjacent, and their positions consecutive.
@@ -53,7 +53,7 @@ struct Rows {
 // Weights in panels of 16 outputs. A gated matrix has all its gate panels, and then as many up panels.
 //
 // A panel of floats is [input][16 outputs]. A quantized panel starts with [group][16 scales, and perhaps 16 shifts],
-// and then has its codes in units of 16 inputs, which kernels/panels.h describes.
+// and then has its codes in units of 16 inputs, which kernels/panels.h describes, or kernels/shorts.h for kInt16.
 struct Matrix {
   void* data;
   Dtype dtype;
@@ -170,7 +170,7 @@ struct Kernels {
   void (*score)(ThreadPool&, Rows logits, const Scoring*, int count);
   // These measure the machine. They return the bytes that they have read, and the operations that they have done.
   double (*read_memory)(ThreadPool&, const char* memory, std::size_t bytes);
-  double (*compute)(ThreadPool&, bool integers);
+  double (*compute)(ThreadPool&, Arithmetic);
 };
 
 #define RELIGHT_DECLARE_KERNELS(name) \

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "band.h"
-#include "pairs.h"
 #include "panels.h"
 
 namespace relight::RELIGHT_ISA {
@@ -11,8 +10,7 @@ class FloatProduct {
  public:
   static void cut(BandPlan& band) {
     const Matrix& matrix = band.matrix();
-    const int least_pass_rows = matrix.group ? kLeastDecodedPassRows : kLeastPassRows;
-    band.cut(kTileRows, padded(depth_of(matrix)) * sizeof(float), least_pass_rows);
+    band.cut(kTileRows, padded(matrix.inputs) * sizeof(float), matrix.group ? kLeastDecodedPassRows : kLeastPassRows);
   }
 
   // Lays a tile's inputs out as [input / 4][row][4 inputs], nearly the order in which they are used.
@@ -22,14 +20,6 @@ class FloatProduct {
     const float* rows[kTileRows];
     for (int row = 0; row < height; ++row) rows[row] = band.input_row(band.tile_start(tile) + row);
     float* to = band.tile_inputs<float>(tile);
-#if defined(RELIGHT_PAIRS)
-    if (in_pairs(band.matrix())) {
-      for (int k = 0; k < inputs; k += 2 * kUnroll) {
-        for (int row = 0; row < height; ++row, to += kUnroll) Bfloat16Pairs::narrow(rows[row] + k, to);
-      }
-      return;
-    }
-#endif
     for (int k = 0; k < inputs; k += kUnroll) {
       for (int row = 0; row < height; ++row, to += kUnroll) {
         if (!order) std::memcpy(to, rows[row] + k, kUnroll * sizeof(float));  // rows are padded
@@ -42,9 +32,6 @@ class FloatProduct {
     const Matrix& matrix = band.matrix();
     const int tiles = task.end_tile - task.first_tile;
     Totals* totals = scratch.take<Totals>(tiles);
-#if defined(RELIGHT_PAIRS)
-    if (in_pairs(matrix)) return run_stored<Bfloat16Pairs>(band, task, totals);
-#endif
     if (matrix.group) {
       run_decoded(band, task, totals);
     } else {
@@ -57,21 +44,11 @@ class FloatProduct {
   // What all tiles go through before any goes on, so that it stays in a near cache.
   static constexpr int kStoredInputs = kRegs == 1 ? 1024 : 512, kDecodedVectors = 256;
 
-  // A pair then counts as one input.
-  static bool in_pairs([[maybe_unused]] const Matrix& matrix) {
-#if defined(RELIGHT_PAIRS)
-    return matrix.arithmetic == Arithmetic::kBfloat16;
-#else
-    return false;
-#endif
-  }
-  static int depth_of(const Matrix& matrix) { return in_pairs(matrix) ? matrix.inputs / 2 : matrix.inputs; }
-
   // All tiles use one stretch of the panels while it is in the cache, and each fetches its share of the next.
   template <class Format>
   static void run_stored(const BandPlan& band, const Task& task, Totals* totals) {
     constexpr int kVectorBytes = kLanes * sizeof(typename Format::Stored);
-    const int inputs = depth_of(band.matrix()), tiles = task.end_tile - task.first_tile;
+    const int inputs = band.matrix().inputs, tiles = task.end_tile - task.first_tile;
     const int stretch = tiles == 1 ? inputs : ceil_div(inputs, ceil_div(inputs, kStoredInputs) * kUnroll) * kUnroll;
     const Prefetching prefetching = band.prefetching(task, stretch * kVectorBytes, stretch / kUnroll);
     for (int begin = 0; begin < inputs; begin += stretch) {
@@ -110,7 +87,7 @@ class FloatProduct {
   static void add_tiles(const BandPlan& band, const Task& task, const typename Format::Stored* const* panels, int begin,
                         int depth, Prefetching prefetching, Totals* totals) {
     const int start = begin * kLanes * int(sizeof **panels);
-    const bool finishes = begin + depth == depth_of(band.matrix());
+    const bool finishes = begin + depth == band.matrix().inputs;
     for (int tile = task.first_tile; tile < task.end_tile; ++tile, ++totals) {
       if (finishes) band.prefetch_output(task, tile);
       with_height(band.height(tile), [&](auto height) {

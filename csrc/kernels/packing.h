@@ -3,6 +3,7 @@
 
 #include "mixing.h"
 #include "panels.h"
+#include "shorts.h"
 
 namespace relight::RELIGHT_ISA {
 
@@ -122,6 +123,13 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const Sl
   }
   for_each_panel(pool, first_row, slab.rows, [&](int index, int begin, int end, Scratch& scratch) {
     float* values = scratch.take<float>(padded(matrix.inputs));
+    if (matrix.dtype == Dtype::kInt16) {
+      for (int row = begin; row < end; ++row) {
+        widen_row(slab, row - first_row, matrix.inputs, values);
+        ShortPanel(matrix, index).put_row(matrix, row % kLanes, values);
+      }
+      return;
+    }
     with_panel(matrix, index, [&](const auto& panel) {
       for (int row = begin; row < end; ++row) {
         if (slab.scales) {
@@ -141,6 +149,7 @@ inline void embed(ThreadPool& pool, const Step& step, const Matrix& table, bool 
   pool.for_each(step.tokens, [&](int token, Scratch& scratch) {
     const int id = (by_position ? step.positions : step.token_ids)[token];
     float* to = out.row(token);
+    if (table.dtype == Dtype::kInt16) return ShortPanel(table, id / kLanes).get_row(table, id % kLanes, to);
     if (table.group) {
       float* panel = scratch.take<float>(std::size_t(padded(table.inputs)) * kLanes);
       decode(table, id / kLanes, 0, table.inputs, panel);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dots.h"
-#include "tile.h"
+#include "shorts.h"
 
 namespace relight::RELIGHT_ISA {
 
@@ -28,7 +28,7 @@ inline double read_memory(ThreadPool& pool, const char* memory, std::size_t byte
   return double(tasks) * kStreams * kStreamBytes;
 }
 
-inline double compute(ThreadPool& pool, bool integers) {
+inline double compute(ThreadPool& pool, Arithmetic arithmetic) {
   constexpr int kRounds = 50'000, kTasksPerThread = 32;
   const int tasks = kTasksPerThread * pool.threads();
   pool.for_each(tasks, [&](int task, Scratch&) {
@@ -37,10 +37,14 @@ inline double compute(ThreadPool& pool, bool integers) {
     // Unequal sums and changing inputs, or the compiler would work one of them out once for all.
     RELIGHT_UNROLL for (int i = 0; i < kTileRows; ++i) floats[i] = splat(float(task + i));
     for (int i = 0; i < kTileRows * kRegs; ++i) dots[i] = RegInts{} + i;
-    if (integers) {
+    if (arithmetic == Arithmetic::kIntegers) {
       const auto codes = Dots<4>::ready(RegBits{} + std::uint32_t(task));
       for (int round = 0; round < kRounds; ++round) {
         _Pragma("GCC unroll 24") for (RegInts& dot : dots) Dots<4>::add(dot, codes, dot);
+      }
+    } else if (arithmetic == Arithmetic::kShorts) {
+      for (int round = 0; round < kRounds; ++round) {
+        RELIGHT_UNROLL for (Vec& sum : floats) ShortPairs::add(sum, sum, splat(float(task)));
       }
     } else {
       for (int round = 0; round < kRounds; ++round) {
@@ -50,7 +54,8 @@ inline double compute(ThreadPool& pool, bool integers) {
     RELIGHT_UNROLL for (Vec sum : floats) keep(sum);
     _Pragma("GCC unroll 24") for (RegInts dot : dots) keep(dot);
   });
-  return 2.0 * tasks * kRounds * kTileRows * kLanes * (integers ? 4 : 1);
+  const int in_lane = arithmetic == Arithmetic::kIntegers ? 4 : arithmetic == Arithmetic::kShorts ? 2 : 1;
+  return 2.0 * tasks * kRounds * kTileRows * kLanes * in_lane;
 }
 
 }  // namespace relight::RELIGHT_ISA

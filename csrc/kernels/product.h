@@ -3,13 +3,14 @@
 
 #include "float_product.h"
 #include "integer_product.h"
+#include "short_product.h"
 
 namespace relight::RELIGHT_ISA {
 
 template <class Use>
 void with_arithmetic(const BandPlan& band, const Use& use) {
-  const Matrix& matrix = band.matrix();
-  if (!matrix.group || matrix.arithmetic == Arithmetic::kFloats) return use(FloatProduct{});
+  if (band.matrix().arithmetic == Arithmetic::kFloats) return use(FloatProduct{});
+  if (band.matrix().arithmetic == Arithmetic::kShorts) return use(ShortProduct{});
   use(IntegerProduct{});
 }
 

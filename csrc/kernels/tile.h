@@ -1,4 +1,4 @@
-// The inner loop of every product of floats: a few rows times a few panels of stored vectors.
+// The inner loop of the products of floats and of 16-bit integers: a few rows times a few panels of stored vectors.
 #pragma once
 
 #include <type_traits>

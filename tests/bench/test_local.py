@@ -18,7 +18,7 @@ from relight.engine import peaks
 
 @pytest.fixture
 def bench(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(peaks, "measure_peaks", lambda threads: peaks.Peaks(1e15, 1e9, 4e9))
+    monkeypatch.setattr(peaks, "measure_peaks", lambda threads: peaks.Peaks(1e15, 1e9, 2e9, 4e9))
 
     def run(mode, *flags, status=0):
         path = tmp_path / "result.json"
@@ -40,7 +40,7 @@ def test_throughput(bench, tiny_model):
     assert (result["num_requests"], result["total_num_tokens"]) == (5, 5 * 26)
     assert result["tokens_per_second"] == pytest.approx(5 * 26 / result["elapsed_time"])
     reached = result["reached"]["overall"]
-    assert reached["limit"] == "integer arithmetic" and "profile" not in result
+    assert reached["limit"] == "int8 arithmetic" and "profile" not in result
     assert reached["share"] == pytest.approx(reached["ops_per_second"] / 4e9)
     assert f"{reached['share']:.1%}" in output
 

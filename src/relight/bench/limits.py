@@ -22,14 +22,15 @@ def add_limits(report: Report, phases: Mapping[str, Phase], engine: Ready, threa
     used = {part.arithmetic for weight in engine.precedent.encodings for part in weight}
     kind, arithmetic = "float", peaks.float_ops_per_second
     if used & INTEGER_ROUNDINGS:
-        kind, arithmetic = "integer", peaks.integer_ops_per_second
-    elif "bfloat16" in used:  # an instruction takes two inputs
-        kind, arithmetic = "bfloat16", 2 * arithmetic
+        kind, arithmetic = "int8", peaks.int8_ops_per_second
+    elif "shorts" in used:
+        kind, arithmetic = "int16", peaks.int16_ops_per_second
     report.add_table(
         [
             ("This machine's peak bandwidth, GB/s", _billions(peaks.bytes_per_second)),
             ("Its float peak, Gop/s", _billions(peaks.float_ops_per_second)),
-            ("Its integer peak, Gop/s", _billions(peaks.integer_ops_per_second)),
+            ("Its int16 peak, Gop/s", _billions(peaks.int16_ops_per_second)),
+            ("Its int8 peak, Gop/s", _billions(peaks.int8_ops_per_second)),
         ]
     )
     rows, reached = [("Reached", "GB/s", "Gop/s", "limit", "share of it")], {}

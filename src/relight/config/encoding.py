@@ -5,19 +5,19 @@ from typing import Literal
 from msgspec import Struct
 
 Float = Literal["float32", "float16", "bfloat16"]
-Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8"]  # float8 is e4m3, and the integers are unsigned
-Arithmetic = Literal["floats", "integers", "mixed_integers", "bfloat16"]
+Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8", "int16"]  # float8 is e4m3
+Arithmetic = Literal["floats", "integers", "mixed_integers", "shorts"]
 INTEGER_ROUNDINGS: frozenset[Arithmetic] = frozenset(["integers", "mixed_integers"])
 FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # as files name them
 BITS: dict[Dtype, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "float8": 8}
-BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8}
+BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "int16": 16}
 BLOCK = 32  # inputs that are mixed and rounded together; half as many are rounded where that doesn't divide a group
 
 
 class Encoding(Struct, frozen=True, array_like=True):
     """Plain floats, or codes in groups of neighbouring inputs. Each output has a scale for each group.
 
-    A float8 code stands for code * scale. By its shift, an integer code stands for:
+    A float8 or int16 code stands for code * scale. The other integers are unsigned, and by their shift stand for:
       midpoint  (code - half its range) * scale
       zeros     (code - zero) * scale
       minimums  code * scale + minimum
@@ -26,7 +26,7 @@ class Encoding(Struct, frozen=True, array_like=True):
       floats          as they are
       integers        rounded to 8 bits, in blocks with a scale each
       mixed_integers  likewise, after a Hadamard transform of each block. The weights are stored transformed too
-      bfloat16        rounded to that, which is the weights' own type
+      shorts          rounded to int16 as the weights are, in the same groups
     """
 
     dtype: Dtype
@@ -42,6 +42,10 @@ class Encoding(Struct, frozen=True, array_like=True):
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group) if self.group else 0
+
+
+# What 16-bit floats are held as, where that is faster. csrc/kernels/shorts.h says why it loses next to nothing.
+SHORTS = Encoding("int16", 256, arithmetic="shorts")
 
 
 def whole_row(inputs: int) -> int:

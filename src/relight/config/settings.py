@@ -58,10 +58,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(description="seeds the requests that bring no seed", ge=-(2**63), le=2**63 - 1)] = 0
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
-        Meta(
-            description="the KV cache's precision; auto is float16. float32 also keeps quantized products in float32, "
-            "and bfloat16 rounds activations where that is faster"
-        ),
+        Meta(description="the KV cache's precision; auto is float16. float32 also keeps all products in float32"),
     ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "float16", "bfloat16"],
@@ -123,9 +120,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     @property
     def roundings(self) -> frozenset[Arithmetic]:
         """How products may round their inputs."""
-        if self.dtype in ("float", "float32"):
-            return frozenset()
-        return INTEGER_ROUNDINGS | {"bfloat16"} if self.dtype == "bfloat16" else INTEGER_ROUNDINGS
+        return frozenset() if self.dtype in ("float", "float32") else INTEGER_ROUNDINGS | {"shorts"}
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from relight import machine
+from relight.backends.native._kernels import Arithmetic
 from relight.backends.native.backend import NativeBackend
 from relight.engine.segments import Segment
 
@@ -16,7 +17,8 @@ _SECONDS = 0.5
 class Peaks(NamedTuple):
     bytes_per_second: float
     float_ops_per_second: float  # a multiply and an add count as two
-    integer_ops_per_second: float
+    int16_ops_per_second: float
+    int8_ops_per_second: float
 
 
 def measure_peaks(threads: int | None) -> Peaks:
@@ -25,7 +27,8 @@ def measure_peaks(threads: int | None) -> Peaks:
     size = min(max(_LEAST_BYTES, threads * _BYTES_PER_THREAD), machine.available_memory() // 2)
     segment.grow_in_huge_pages(size, memory := segment.map(size, writable=True))  # as the weights are held
     memory.fill(1)
-    return Peaks(*map(_best_rate, (partial(cpu.read, memory), partial(cpu.compute, False), partial(cpu.compute, True))))
+    kinds = (Arithmetic.floats, Arithmetic.shorts, Arithmetic.integers)
+    return Peaks(_best_rate(partial(cpu.read, memory)), *(_best_rate(partial(cpu.compute, kind)) for kind in kinds))
 
 
 def _best_rate(work: Callable[[], float]) -> float:

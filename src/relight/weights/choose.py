@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from relight.backends.ops import Model, Part, Weight
-from relight.config.encoding import BLOCK, Arithmetic, Encoding, whole_row
+from relight.config.encoding import BITS, BLOCK, SHORTS, Arithmetic, Encoding, whole_row
 from relight.config.model.gguf import is_gguf
 from relight.config.model.shape import ModelConfig
 from relight.weights.source import Checkpoint, Source
@@ -36,15 +36,13 @@ def choose_encodings(
 ) -> list[list[Encoding]]:
     def choose(weight: Weight, part: Part, stored: Encoding) -> Encoding:
         encoding = _encoding(weight, part, stored, quantization)
-        inputs = weight.inputs or 1
-        arithmetic: Arithmetic = "bfloat16" if encoding.dtype == "bfloat16" and inputs % 2 == 0 else "floats"
-        if encoding.dtype.startswith("int"):  # stored codes can't be mixed any more
-            arithmetic = "mixed_integers" if not stored.group and inputs % BLOCK == 0 else "integers"
-        return (
-            replace(encoding, arithmetic=arithmetic)
-            if arithmetic in roundings and weight.role != "router"
-            else encoding
-        )
+        rounding = encoding
+        if encoding.dtype.startswith("int"):
+            mixes = not stored.group and (weight.inputs or 1) % BLOCK == 0  # stored codes can't be mixed any more
+            rounding = replace(encoding, arithmetic="mixed_integers" if mixes else "integers")
+        elif BITS[encoding.dtype] == 16:
+            rounding = SHORTS
+        return rounding if rounding.arithmetic in roundings and weight.role != "router" else encoding
 
     return [
         [choose(weight, part, each.encoding) for part, each in zip(weight.parts, parts, strict=True)]

@@ -66,9 +66,8 @@ class NativeBackend:
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self.cpu = _kernels.Cpu(instruction_set, threads)
-        self.roundings = (
-            INTEGER_ROUNDINGS | {"bfloat16"} if _kernels.has_bfloat16_dots(instruction_set) else INTEGER_ROUNDINGS
-        )
+        # Only x86 multiplies 16-bit integers faster than floats.
+        self.roundings = INTEGER_ROUNDINGS | {"shorts"} if instruction_set.startswith("avx") else INTEGER_ROUNDINGS
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:

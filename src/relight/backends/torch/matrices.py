@@ -17,9 +17,7 @@ from relight.config.encoding import BITS, Dtype, Encoding
 
 
 def torch_dtype(dtype: Dtype) -> torch.dtype:
-    named: torch.dtype = (
-        torch.uint8 if "int" in dtype else getattr(torch, {"float8": "float8_e4m3fn"}.get(dtype, dtype))
-    )
+    named: torch.dtype = getattr(torch, {"float8": "float8_e4m3fn"}.get(dtype, dtype if BITS[dtype] > 8 else "uint8"))
     return named
 
 

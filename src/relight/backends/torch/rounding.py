@@ -12,7 +12,7 @@ _LANES, _SCALE_TRIES = 16, 8
 
 
 def midpoint(encoding: Encoding) -> int:
-    return 0 if encoding.dtype == "float8" else 1 << BITS[encoding.dtype] - 1
+    return 0 if encoding.dtype in ("float8", "int16") else 1 << BITS[encoding.dtype] - 1
 
 
 def mixed(values: Tensor, factor: float) -> Tensor:
@@ -27,8 +27,9 @@ def rounded_inputs(x: Tensor, encoding: Encoding) -> Tensor:
     """What a product with this encoding makes of its inputs, which are in the stored order."""
     if encoding.arithmetic == "floats":
         return x
-    if encoding.arithmetic == "bfloat16":
-        return x.bfloat16().float()
+    if encoding.arithmetic == "shorts":
+        codes, scales = _shorts(_groups(x, encoding.group))
+        return (codes * scales[..., None]).flatten(1)[:, : x.shape[1]]
     if encoding.arithmetic == "mixed_integers":
         x = mixed(x, MIX_INPUTS)
     blocks = _groups(x, BLOCK // 2 if (encoding.group | x.shape[1]) % BLOCK else BLOCK)
@@ -39,6 +40,9 @@ def rounded_inputs(x: Tensor, encoding: Encoding) -> Tensor:
 
 def quantize(values: Tensor, encoding: Encoding, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The nearest codes, still as floats, and their scales."""
+    if encoding.dtype == "int16":
+        codes, scales = _shorts(_groups(values, encoding.group))
+        return codes.flatten(1)[:, : values.shape[1]], scales
     if encoding.arithmetic == "mixed_integers":
         values = mixed(values, MIX_WEIGHTS)
     groups, middle = _groups(values, encoding.group), midpoint(encoding)
@@ -47,6 +51,13 @@ def quantize(values: Tensor, encoding: Encoding, scale_dtype: torch.dtype) -> tu
     scales = (_best_scales(groups, extremes, middle) if middle else extremes.abs() / FLOAT8_LARGEST).to(scale_dtype)
     ratios = (groups / torch.where(scales == 0, 1, scales)[..., None]).flatten(1)[:, : values.shape[1]]
     return _codes(ratios, middle) if middle else ratios.clamp(-FLOAT8_LARGEST, FLOAT8_LARGEST), scales
+
+
+def _shorts(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Each scale is the power of two that brings its group's length just under 2 ** 15."""
+    lengths = _sum(groups * groups).sqrt() * 1.01 + 2.0**-50
+    scales = (lengths.view(torch.int32) & 0x7F800000).view(torch.float32) * 2.0**-14 + lengths * 0
+    return (groups / scales[..., None]).round(), scales
 
 
 def _best_scales(groups: Tensor, extremes: Tensor, middle: int) -> Tensor:
