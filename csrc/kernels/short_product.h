@@ -1,4 +1,4 @@
-// Products of 16-bit integer weights with inputs that are rounded in the same way.
+// Products of 16-bit integer weights with inputs that are rounded to 16 bits too.
 //
 // A group's dot product is exact, and each output sums its groups from first to last in float32.
 #pragma once
@@ -29,7 +29,7 @@ class ShortProduct {
           std::memcpy(to, codes, kUnroll * sizeof(float));
           std::memcpy(to + kUnroll * height, codes + 2 * kUnroll, kUnroll * sizeof(float));
         };
-        *scale = round_to_shorts(values + begin, lesser(matrix.group, matrix.inputs - begin), put);
+        *scale = round_to_shorts<Side::kInputs>(values + begin, lesser(matrix.group, matrix.inputs - begin), put);
       }
     }
   }

@@ -1,7 +1,8 @@
 // Weights and inputs as 16-bit integers, which x86 multiplies at twice the rate of floats.
 //
-// Each group's scale is the power of two that brings its length, as a vector, just under 2^15. So no dot product of two
-// groups can overflow, however long they are, and most bfloat16 weights keep their exact value.
+// The scales keep a group of weights shorter than 2^15, as a vector, and a group of inputs shorter than 2^16. So their
+// dot product can't overflow 32 bits, however many they are. The weights' scales are powers of two, which leaves most
+// bfloat16 weights exact.
 #pragma once
 
 #include "tile.h"
@@ -37,23 +38,28 @@ struct ShortPairs {
   }
 };
 
+enum class Side { kWeights, kInputs };
+
 // Calls put(first value, its 16 codes) for each vector of a group, and returns the scale. That isn't finite if a value
 // isn't, or is beyond 10^18. backends/torch/rounding.py does the same arithmetic.
-template <class Put>
+template <Side Of, class Put>
 RELIGHT_INLINE float round_to_shorts(const float* values, int count, const Put& put) {
-  constexpr float kMargin = 1.01f, kShortest = 0x1p-50f;  // rounding lengthens a group, and tiny squares vanish
+  constexpr float kMargin = 1.01f, kSmallest = 0x1p-50f;  // rounding lengthens a group, and tiny squares vanish
   constexpr float kRounder = 0x1.8p23f;                   // adding it leaves the nearest integer in the low bits
-  Vec squares = {};
+  // With a coarse scale, the last bit of a sum of squares hardly ever matters, and instruction sets pick the same codes.
+  constexpr std::uint32_t kDroppedBits = Of == Side::kWeights ? 0x7FFFFF : 0xFFFFF;
+  Vec squares = {}, largest = {};
   for (int i = 0; i < count; i += kLanes) {
     const Vec value = load_first(values + i, count - i, 0);
-    squares = multiply_add(value, value, squares);
+    squares = multiply_add(value, value, squares), largest = max(largest, magnitude(value));
   }
-  const float length = __builtin_sqrtf(lane_sum(squares)) * kMargin + kShortest;
-  const float scale = bits_as<float>(bits_as<std::uint32_t>(length) & 0x7F800000u) * 0x1p-14f;
+  const float length = __builtin_sqrtf(lane_sum(squares));
+  const float size = (Of == Side::kWeights ? length : lane_max(max(largest, splat(length / 2)))) * kMargin + kSmallest;
+  const float scale = bits_as<float>((bits_as<std::uint32_t>(size) | kDroppedBits) + 1) * 0x1p-15f;
   const Vec factor = splat(1 / scale);
   for (int i = 0; i < count; i += kLanes) {
     using RegShorts = std::uint16_t __attribute__((vector_size(kRegLanes * 2)));
-    const Vec rounded = multiply_add(load_first(values + i, count - i, 0), factor, splat(kRounder));
+    const Vec rounded = load_first(values + i, count - i, 0) * factor + splat(kRounder);
     std::int16_t codes[kLanes];
     RELIGHT_UNROLL for (int r = 0; r < kRegs; ++r) {
       write(codes + r * kRegLanes, __builtin_convertvector(bits_as<RegBits>(rounded.reg[r]), RegShorts));
@@ -79,7 +85,8 @@ class ShortPanel {
       const auto put = [to = pairs(begin) + lane](int first, const std::int16_t* codes) {
         RELIGHT_UNROLL for (int i = 0; i < kLanes; i += 2) std::memcpy(to + (first + i) / 2 * kLanes, codes + i, 4);
       };
-      scales(group)[lane] = round_to_shorts(values + begin, lesser(matrix.group, matrix.inputs - begin), put);
+      const int count = lesser(matrix.group, matrix.inputs - begin);
+      scales(group)[lane] = round_to_shorts<Side::kWeights>(values + begin, count, put);
     }
   }
 

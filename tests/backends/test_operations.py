@@ -215,7 +215,7 @@ def test_shorts_stay_near_the_floats(native, scale):
 
 
 @pytest.mark.parametrize("value", [1.0, 0.99, -0.989, 0.7])
-@pytest.mark.parametrize("count", [1, 256, 700])
+@pytest.mark.parametrize("count", [1, 4, 256, 700])
 def test_shorts_do_not_overflow_when_the_inputs_are_the_weights(native, value, count):
     table, values = matrix("table", VOCAB, 700), np.zeros((VOCAB, 700), np.float32)
     values[:, :count] = value

@@ -8,6 +8,7 @@ Float = Literal["float32", "float16", "bfloat16"]
 Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8", "int16"]  # float8 is e4m3
 Arithmetic = Literal["floats", "integers", "mixed_integers", "shorts"]
 INTEGER_ROUNDINGS: frozenset[Arithmetic] = frozenset(["integers", "mixed_integers"])
+ALL_ROUNDINGS: frozenset[Arithmetic] = frozenset([*INTEGER_ROUNDINGS, "shorts"])
 FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # as files name them
 BITS: dict[Dtype, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "float8": 8}
 BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "int16": 16}
@@ -26,7 +27,7 @@ class Encoding(Struct, frozen=True, array_like=True):
       floats          as they are
       integers        rounded to 8 bits, in blocks with a scale each
       mixed_integers  likewise, after a Hadamard transform of each block. The weights are stored transformed too
-      shorts          rounded to int16 as the weights are, in the same groups
+      shorts          rounded to int16, in the weights' groups
     """
 
     dtype: Dtype

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from relight.config.encoding import INTEGER_ROUNDINGS, Arithmetic
+from relight.config.encoding import ALL_ROUNDINGS, Arithmetic
 from relight.config.inert import is_inert
 from relight.config.speculation import Speculation, read_speculation
 from relight.errors import StartupError
@@ -120,7 +120,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     @property
     def roundings(self) -> frozenset[Arithmetic]:
         """How products may round their inputs."""
-        return frozenset() if self.dtype in ("float", "float32") else INTEGER_ROUNDINGS | {"shorts"}
+        return frozenset() if self.dtype in ("float", "float32") else ALL_ROUNDINGS
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from relight.backends.native.recorder import Recorder
 from relight.backends.ops import Model, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Step
-from relight.config.encoding import INTEGER_ROUNDINGS, Encoding
+from relight.config.encoding import ALL_ROUNDINGS, INTEGER_ROUNDINGS, Encoding
 from relight.messages import Score
 
 
@@ -67,7 +67,7 @@ class NativeBackend:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self.cpu = _kernels.Cpu(instruction_set, threads)
         # Only x86 multiplies 16-bit integers faster than floats.
-        self.roundings = INTEGER_ROUNDINGS | {"shorts"} if instruction_set.startswith("avx") else INTEGER_ROUNDINGS
+        self.roundings = ALL_ROUNDINGS if instruction_set.startswith("avx") else INTEGER_ROUNDINGS
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
