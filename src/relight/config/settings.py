@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from relight.config.encoding import INTEGER_ROUNDINGS, Arithmetic
+from relight.config.encoding import ALL_ROUNDINGS, Arithmetic
 from relight.config.inert import is_inert
 from relight.config.speculation import Speculation, read_speculation
 from relight.errors import StartupError
@@ -60,7 +60,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         Meta(
             description="on a GPU, the precision of all arithmetic. On a CPU, that of the KV cache: auto is float16, "
-            "float32 also keeps quantized products in float32, and bfloat16 rounds activations where that is faster"
+            "and float32 also keeps all products in float32"
         ),
     ] = "auto"
     kv_cache_dtype: Annotated[
@@ -137,9 +137,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     @property
     def roundings(self) -> frozenset[Arithmetic]:
         """How products may round their inputs."""
-        if self.dtype in ("float", "float32"):
-            return frozenset()
-        return INTEGER_ROUNDINGS | {"bfloat16"} if self.dtype == "bfloat16" else INTEGER_ROUNDINGS
+        return frozenset() if self.dtype in ("float", "float32") else ALL_ROUNDINGS
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
