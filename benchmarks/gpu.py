@@ -75,7 +75,7 @@ def decode_rate(engine: TimedEngine, batch: Batch) -> float:
 
 
 def busy_share(engine: TimedEngine, batch: Batch) -> float:
-    """The share of the time in which a kernel was running, as the driver samples it. The ends of the run are left out."""
+    """The share of the time in which a kernel ran, as the driver samples it. The run's ends are left out."""
     import torch
 
     gpu = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
@@ -196,7 +196,9 @@ def main() -> None:
         bandwidth, matrix_rate = measure_limits(setup.settings["device"])
         print(f"Limits: {bandwidth / 1e9:,.0f} GB/s and {matrix_rate / 1e12:,.0f} TFLOP/s")
         print(f"One stream: {ours['single'] * ours['bytes a token'] / bandwidth:.1%} of the first (to reach: 75%)")
-        print(f"Prefill: {ours['prefill'] * ours['operations a token'] / matrix_rate:.1%} of the second (to reach: 60%)")
+        print(
+            f"Prefill: {ours['prefill'] * ours['operations a token'] / matrix_rate:.1%} of the second (to reach: 60%)"
+        )
         theirs = time_transformers(folder, setup)
     print(f"{'Tokens a second':<16}{'relight':>10}{'Transformers':>14}")
     for key, label in {"single": "One stream", "prefill": "Prefill", "crowd": f"{setup.crowd.size} streams"}.items():

@@ -76,11 +76,16 @@ def test_impossible_back_ends(monkeypatch, tiny_model, settings, words):
 
 
 def test_a_gpu_without_the_extra_gets_the_install_command(tiny_model, tmp_path):
-    subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"], input=DRIVER.encode(), check=True)
+    subprocess.run(
+        ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"], input=DRIVER.encode(), check=True
+    )
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
     with Server(tiny_model, env=environment) as server:
-        assert 'torch is not installed, so the model runs on the CPU. In the checkout, run `pip install ".[gpu]"`' in server.log
+        assert (
+            'torch is not installed, so the model runs on the CPU. In the checkout, run `pip install ".[gpu]"`'
+            in server.log
+        )
         assert "on native" in server.log
 
 

@@ -1,6 +1,5 @@
 """Each native operation against the torch back end, on every instruction set that this machine runs."""
 
-from array import array
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,20 +7,31 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from relight.backends.interface import KvShape, Limits, Slab
+from relight.backends.interface import KvShape, Slab
 from relight.backends.native import _kernels
 from relight.backends.native.backend import NativeBackend
 from relight.backends.native.buffers import Handle
 from relight.backends.native.recorder import Recorder
 from relight.backends.ops import Experts, Norm, Part, Weight
-from relight.backends.torch.backend import TorchBackend
-from relight.config.encoding import BITS, SHORTS, Encoding
+from relight.config.encoding import SHORTS, Encoding
 from relight.config.model.reading import read_model_config
 from relight.engine.runner import describe_step
-from relight.engine.sequence import Chunk
 from relight.models import build_model
 from relight.weights.packing import WeightLayout
-from tests.support.operations import LIMITS, QUANTIZED, VOCAB, assert_agrees, attention_case, dirty_pool, matrix, pack, run, step
+from relight.weights.source import Source
+from tests.support.operations import (
+    LIMITS,
+    QUANTIZED,
+    SMALL_KV,
+    VOCAB,
+    assert_agrees,
+    attention_case,
+    dirty_pool,
+    matrix,
+    pack,
+    run,
+    step,
+)
 
 DTYPES = ["bfloat16", "float16", "float32"]
 ROUNDING = [replace(each, arithmetic="integers") for each in (*QUANTIZED[:-1], Encoding("int8", 32, "float16"))]

@@ -7,10 +7,9 @@ import transformers
 
 from relight.backends.native import _kernels
 from relight.backends.native.layout import padded
-from relight.backends.sampling import NOT_FINITE, SampleRow, ScoreRow, noise_key
+from relight.backends.sampling import NOT_FINITE, ScoreRow
 from relight.backends.torch import sampler
 from tests.support.sampling import PLAIN, draws, random_case
-
 
 
 class Native:

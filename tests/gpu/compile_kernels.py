@@ -68,6 +68,10 @@ class AbsentDevice(Interpreter):
     def upload(self, copies):
         pass
 
+    def peak_of(self, work):
+        work()
+        return 0
+
 
 class Compiler:
     """Takes the place of every launch."""

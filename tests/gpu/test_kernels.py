@@ -35,7 +35,9 @@ def test_embed(triton, stored):
     table, tolerance = matrix("table", VOCAB, 277), 0 if isinstance(stored, str) else 1e-6
     for by_position in (False, True):
         plans = [step((0, 1)), step((590, 611))]
-        assert_agrees(triton, lambda ops, how=by_position: ops.embed(table, how), [table], plans, stored, tolerance=tolerance)
+        assert_agrees(
+            triton, lambda ops, how=by_position: ops.embed(table, how), [table], plans, stored, tolerance=tolerance
+        )
 
 
 @pytest.mark.parametrize(

@@ -117,5 +117,3 @@ def attention_case(heads, kv, window=0):
         return ops.rotary_kv_write(ops.embed(table), ops.rotary_angles(frequencies, 1), kv.layers - 1)
 
     return table, queries, lambda ops: ops.attention(queries(ops), kv.layers - 1, kv.head_dim**-0.5, window)
-
-

@@ -95,7 +95,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     speculative_config: Annotated[
         dict[str, Any],
         Meta(
-            description='how to guess tokens ahead: {"method": "ngram" (default on a CPU) or "none"}, or {"model": DRAFT}',
+            description='guesses tokens ahead: {"method": "ngram" (default on a CPU) or "none"}, or {"model": DRAFT}',
             extra=_JSON,
         ),
     ] = {}

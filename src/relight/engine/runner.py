@@ -103,7 +103,7 @@ class Runner:
         return finish
 
     def _start_picking(self, picks: list[_Pick]) -> Callable[[], list[_Pick]]:
-        """The result gives the picks that worked. After a guess, a failure waits for the next step, behind the tokens."""
+        """The result gives the picks that worked. After a guess, a failure waits for the next step."""
         token_ids = self.executor.sample([how for _, _, how in picks])
         wanted = [_score_rows(chunk.sequence.decoding, how.row, index) for index, (chunk, _, how) in enumerate(picks)]
         scores = self.executor.score(list(chain(*wanted))) if any(wanted) else ()

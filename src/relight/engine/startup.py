@@ -27,6 +27,7 @@ from relight.engine.speculation.bargain import Guesser
 from relight.engine.speculation.ngram import NgramGuesser
 from relight.engine.speculation.speculator import Speculator
 from relight.engine.speculation.startup import DraftModel
+from relight.errors import StartupError
 from relight.messages import KV_KEY, PROGRESS_KEY, Capacity, Launch, Precedent, Ready
 from relight.models import build_model
 from relight.weights.adapters import adaptable_parts, pack_adapter
@@ -55,7 +56,9 @@ def build_engine(launch: Launch, keeper: Keeper, report: Report) -> Engine:
 
     kv_segment = None if on_device else keeper.find_or_create(KV_KEY)
     if precedent is None:
-        capacity, more_notes = _first_capacity(launch, backend, weights.sizes, draft.bytes if draft else 0, load_weights)
+        capacity, more_notes = _first_capacity(
+            launch, backend, weights.sizes, draft.bytes if draft else 0, load_weights
+        )
     elif launch.shrink:
         taken = kv_segment.size // (HEADER_BYTES + block_bytes) if kv_segment else precedent.capacity.blocks
         capacity, more_notes = shrink_capacity(precedent.capacity, settings, taken)

@@ -76,7 +76,9 @@ class TritonBackend:
         loaded = Loaded(
             weights,
             AdapterBanks(list(weights.matrices), limits, device, self._floats),
-            torch.empty(shape, dtype=torch.int8 if kv.dtype == "float8" else torch_dtype(kv.dtype), device=device.where),
+            torch.empty(
+                shape, dtype=torch.int8 if kv.dtype == "float8" else torch_dtype(kv.dtype), device=device.where
+            ),
             torch.zeros(limits.logit_rows, dtype=torch.int32, device=device.where),
             self._floats,
             self.batch_invariant,

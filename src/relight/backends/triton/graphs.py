@@ -79,7 +79,9 @@ class Graphs:
         token_ids, positions, slots, adapters = self._inputs[: 4 * column].view(4, column)[:, :size]
         runs, block_tables = self._inputs[4 * column : 7 * column].view(column, 3)[:size], self._inputs[7 * column :]
         logits = self._forward(
-            Batch(token_ids, positions, slots, block_tables, adapters if adapted else None, None, lambda _: (runs, None))
+            Batch(
+                token_ids, positions, slots, block_tables, adapters if adapted else None, None, lambda _: (runs, None)
+            )
         )
         if self._logits is None:
             self._logits = torch.empty_like(logits)

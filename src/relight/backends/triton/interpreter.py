@@ -1,10 +1,13 @@
 """The CPU in a GPU's place, for checking kernels under Triton's interpreter. It is thousands of times slower."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from relight.backends.interface import Bytes, DeviceMemory
 
@@ -15,6 +18,9 @@ class Interpreter:
     def __init__(self) -> None:
         # Kernels compute with infinities, and in lanes that they then drop. NumPy would warn of each.
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
+        interpreter_builder.create_dot = _dot
+        # Its checks for overflow take a quarter of the time, and report only in debug mode.
+        interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
     def memory(self) -> DeviceMemory:
         return DeviceMemory(free=2 << 30, total=2 << 30)
@@ -33,8 +39,13 @@ class Interpreter:
         return launch
 
     def peak_of(self, work: Callable[[], None]) -> int:
-        work()
-        return 0
+        return 0  # the work would take minutes, and measure nothing
 
     def wait(self) -> None:
         pass
+
+
+def _dot(a: TensorHandle, b: TensorHandle, sums: TensorHandle, *precision: object) -> TensorHandle:
+    """A GPU sums every row of a tile in the same order. The BLAS that the interpreter would call does not."""
+    left, right = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (a, b))
+    return TensorHandle(np.einsum("ik,kj->ij", left, right) + sums.data, sums.dtype.scalar)

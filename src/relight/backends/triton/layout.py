@@ -80,7 +80,7 @@ def pack(into: Piece, part: int, first_output: int, slab: Slab, floats: torch.dt
     """Floats that are to become codes go through the `quantizer` device, as a host would take minutes."""
     weight, encoding, data = into
     matrix, rows = Matrix.over(as_tensor(data), weight, encoding, floats), outputs_of(weight, part)
-    values = as_tensor(np.require(slab.values, requirements="CA").view(np.uint8)).view(torch_dtype(slab.dtype))
+    values = as_tensor(np.require(slab.values, requirements=["C", "A"]).view(np.uint8)).view(torch_dtype(slab.dtype))
     numbers = [torch.tensor(each) for each in (slab.scales, slab.shifts) if each is not None]
     if encoding.group and not numbers:
         codes, *numbers = rounding.quantize(values.to(quantizer).float(), encoding, torch_dtype(encoding.scales))

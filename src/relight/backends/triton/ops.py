@@ -140,8 +140,7 @@ class TritonOps:
         loaded, (kv_heads, _, dim) = self._loaded, self._loaded.cache.shape[3:]
         group = queries.shape[1] // (kv_heads * dim)
         few, many = (
-            rows_for(group, dim, queries.dtype, prompt=prompt, invariant=loaded.invariant)
-            for prompt in (False, True)
+            rows_for(group, dim, queries.dtype, prompt=prompt, invariant=loaded.invariant) for prompt in (False, True)
         )
         singles, prompts = self._batch.runs(many // group)
         planned = [] if prompts is None else [Runs(prompts, many)]

@@ -17,7 +17,9 @@ def rehearse(executor: Executor, limits: Limits) -> None:
         for chunks in ([tokens], [1] * rows):
             executor.forward(_step(chunks, rows, 0 if limits.adapters else BASE_MODEL))
             if tokens == limits.tokens:
-                executor.sample([SampleRow(row, 1.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, NO_IDS, NO_IDS) for row in range(rows)])
+                executor.sample(
+                    [SampleRow(row, 1.0, 0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, NO_IDS, NO_IDS) for row in range(rows)]
+                )
                 executor.score([ScoreRow(row, 0, _TOP_LOGPROBS) for row in range(rows)])
 
 

@@ -25,7 +25,7 @@ class ResidentWeights:
         self._device = device
         pieces = [piece for each in packed.values() for piece in each]
         sizes = [-(-len(piece.data) // BANK_ALIGNMENT.value) * BANK_ALIGNMENT.value for piece in pieces]
-        places = torch.empty(sum(sizes), dtype=torch.uint8, device=device.where).split(sizes)
+        places = torch.split(torch.empty(sum(sizes), dtype=torch.uint8, device=device.where), sizes)
         device.upload([(piece.data, place[: len(piece.data)]) for piece, place in zip(pieces, places, strict=True)])
         matrices = (Matrix.over(place, *piece[:2], floats) for piece, place in zip(pieces, places, strict=True))
         self.matrices = {weight: [next(matrices) for _ in each] for weight, each in packed.items()}

@@ -21,7 +21,9 @@ def together(steps: Sequence[list[Work]]) -> list[Work]:
     merged = {work.entry: work for work in steps[0]}
     for entry, start, end, _ in steps[1] if len(steps) > 1 else ():
         first = merged.get(entry)
-        merged[entry] = Work(entry, first.start, end, start) if first and first.end == start else Work(entry, start, end, start)
+        merged[entry] = (
+            Work(entry, first.start, end, start) if first and first.end == start else Work(entry, start, end, start)
+        )
     return list(merged.values())
 
 

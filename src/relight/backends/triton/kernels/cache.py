@@ -62,14 +62,21 @@ def _key_codes(key: tensor, value: tensor, dims: tensor) -> tensor:
 
 @triton.jit
 def _narrowed(x: tensor, DTYPE: constexpr) -> tensor:
-    if DTYPE == tl.float16:  # it saturates, and a NaN stays one
+    if tl.float16 == DTYPE:  # it saturates, and a NaN stays one
         x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
     return x.to(DTYPE)
 
 
 @triton.jit
 def _rotated(
-    heads: tensor, live: tensor, dims: tensor, weight: tensor, eps: tensor, angles: tensor, DIM: constexpr, PAIRS: constexpr
+    heads: tensor,
+    live: tensor,
+    dims: tensor,
+    weight: tensor,
+    eps: tensor,
+    angles: tensor,
+    DIM: constexpr,
+    PAIRS: constexpr,
 ) -> tensor:
     """Norms and rotates the heads that start at these pointers. Dimensions d and d + PAIRS turn together."""
     partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)

@@ -1,6 +1,7 @@
 """The one matrix product: any encoding, for all tokens or for groups of them with a matrix each.
 
-An output sums its inputs from first to last, a tile at a time. With one shape of tile, it has the same bits in any batch.
+An output sums its inputs from first to last, a tile at a time. With one shape of tile, its bits are the same in any
+batch.
 """
 
 from typing import NamedTuple

@@ -37,7 +37,9 @@ def _noise(key: tensor, ids: tensor) -> tensor:
 
 
 @triton.jit
-def _copy_allowed(logits: tensor, row: tensor, mask: tensor, length: tensor, VOCAB: constexpr, BLOCK: constexpr) -> tensor:
+def _copy_allowed(
+    logits: tensor, row: tensor, mask: tensor, length: tensor, VOCAB: constexpr, BLOCK: constexpr
+) -> tensor:
     """Returns whether every logit is finite."""
     finite = tl.full((BLOCK,), True, tl.int1)
     for first in range(0, VOCAB, BLOCK):
@@ -51,7 +53,9 @@ def _copy_allowed(logits: tensor, row: tensor, mask: tensor, length: tensor, VOC
 
 
 @triton.jit
-def _penalize(row: tensor, ids: tensor, counts: tensor, start: tensor, end: tensor, how: tensor, BLOCK: constexpr) -> None:
+def _penalize(
+    row: tensor, ids: tensor, counts: tensor, start: tensor, end: tensor, how: tensor, BLOCK: constexpr
+) -> None:
     repetition, frequency, presence = tl.load(how), tl.load(how + 1), tl.load(how + 2)
     for first in range(start, end, BLOCK):
         at = first + tl.arange(0, BLOCK)
@@ -89,7 +93,10 @@ def _top_k_floor(row: tensor, low: tensor, high: tensor, top_k: tensor, VOCAB: c
             ids = first + tl.arange(0, BLOCK)
             x = tl.load(row + ids, ids < VOCAB, -INFINITY)
             counts += (x >= middle).to(tl.int32)
-            above, below = tl.where(x >= middle, tl.minimum(above, x), above), tl.where(x < middle, tl.maximum(below, x), below)
+            above, below = (
+                tl.where(x >= middle, tl.minimum(above, x), above),
+                tl.where(x < middle, tl.maximum(below, x), below),
+            )
         count = tl.sum(counts)
         low = tl.where(count >= top_k, tl.min(above), low)
         high = tl.where(count > top_k, high, tl.max(below))
@@ -98,7 +105,14 @@ def _top_k_floor(row: tensor, low: tensor, high: tensor, top_k: tensor, VOCAB: c
 
 @triton.jit
 def _outside_nucleus(
-    row: tensor, token: tensor, floor: tensor, highest: tensor, temperature: tensor, top_p: tensor, VOCAB: constexpr, BLOCK: constexpr
+    row: tensor,
+    token: tensor,
+    floor: tensor,
+    highest: tensor,
+    temperature: tensor,
+    top_p: tensor,
+    VOCAB: constexpr,
+    BLOCK: constexpr,
 ) -> tuple[tensor, tensor]:
     """Whether likelier tokens make up top-p by themselves, and the lowest logit of theirs."""
     own, next_up = tl.load(row + token), tl.full((BLOCK,), INFINITY, tl.float32)
@@ -136,7 +150,11 @@ def _sample(
     tl.debug_barrier()  # each stage reads what other threads have written
     for first in range(tl.load(integers + 4), biases_end, BLOCK):
         at = first + tl.arange(0, BLOCK)  # a token may have both a bias and a ban
-        tl.atomic_add(row + tl.load(biased_ids + at, at < biases_end, 0), tl.load(biases + at, at < biases_end, 0), at < biases_end)
+        tl.atomic_add(
+            row + tl.load(biased_ids + at, at < biases_end, 0),
+            tl.load(biases + at, at < biases_end, 0),
+            at < biases_end,
+        )
     tl.debug_barrier()
     _penalize(row, seen_ids, counts, tl.load(integers + 2), tl.load(integers + 3), floats + 3, BLOCK)
     tl.debug_barrier()
@@ -180,7 +198,11 @@ def _score(
     for first in range(0, VOCAB, BLOCK):
         ids = first + tl.arange(0, BLOCK)
         x = tl.load(logits + ids, ids < VOCAB, -INFINITY).to(tl.float32)
-        best, ahead, finite = tl.maximum(best, x), ahead + (x > own).to(tl.int32), finite & (is_finite(x) | (ids >= VOCAB))
+        best, ahead, finite = (
+            tl.maximum(best, x),
+            ahead + (x > own).to(tl.int32),
+            finite & (is_finite(x) | (ids >= VOCAB)),
+        )
     highest, odds = tl.max(best), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, VOCAB, BLOCK):
         ids = first + tl.arange(0, BLOCK)
