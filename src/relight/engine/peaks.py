@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from relight import machine
-from relight.backends.native._kernels import Arithmetic
+from relight.backends.native import _kernels
 from relight.backends.native.backend import NativeBackend
 from relight.engine.segments import Segment
 
@@ -27,7 +27,7 @@ def measure_peaks(threads: int | None) -> Peaks:
     size = min(max(_LEAST_BYTES, threads * _BYTES_PER_THREAD), machine.available_memory() // 2)
     segment.grow_in_huge_pages(size, memory := segment.map(size, writable=True))  # as the weights are held
     memory.fill(1)
-    kinds = (Arithmetic.floats, Arithmetic.shorts, Arithmetic.integers)
+    kinds = (_kernels.Arithmetic.floats, _kernels.Arithmetic.shorts, _kernels.Arithmetic.integers)
     return Peaks(_best_rate(partial(cpu.read, memory)), *(_best_rate(partial(cpu.compute, kind)) for kind in kinds))
 
 
