@@ -1,7 +1,7 @@
 """Compiles what real models launch, for a GPU that isn't there: `python -m tests.gpu.compile_kernels 90`.
 
-Tensors are on PyTorch's meta device. They have no values, so a step that waited for one would raise. It prints a line of
-JSON for each kernel that is compiled.
+Tensors are on PyTorch's meta device. They have no values, so a step that waited for one would raise. It prints a line
+of JSON for each kernel that is compiled.
 """
 
 import json
