@@ -6,6 +6,7 @@ import threading
 import msgspec
 import pytest
 
+from relight.backends.native.backend import NativeBackend
 from relight.bench.demand import DemandModel
 from relight.bench.profile import BETWEEN, Profile
 from relight.bench.report import Report
@@ -45,8 +46,15 @@ def test_throughput(bench, tiny_model):
     assert f"{reached['share']:.1%}" in output
 
 
+@pytest.mark.skipif("shorts" not in NativeBackend(1).roundings, reason="this processor multiplies them as floats")
+def test_16_bit_weights_are_measured_against_the_int16_peak(bench, tiny_model):
+    reached = bench("throughput", tiny_model, "--num-prompts", 2)[0]["reached"]["overall"]
+    assert (reached["limit"], reached["share"]) == ("int16 arithmetic", pytest.approx(reached["ops_per_second"] / 2e9))
+
+
 def test_latency_with_a_profile(bench, tiny_model):
-    result, output = bench("latency", tiny_model, "--output-len", 100, "--num-iters", 2, "--profile")
+    flags = ("--output-len", 100, "--num-iters", 2, "--dtype", "float32", "--profile")
+    result, output = bench("latency", tiny_model, *flags)
     assert len(result["latencies"]) == 2
     assert result["avg_prefill_latency"] + result["avg_decode_latency"] == pytest.approx(result["avg_latency"])
     limits = {name: each["limit"] for name, each in result["reached"].items()}

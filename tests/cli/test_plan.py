@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from relight.backends.native.backend import NativeBackend
 from relight.cli import main
 from tests.conftest import REAL_MODEL
 from tests.support.checkpoints import files_of
@@ -19,6 +20,7 @@ LLAMA_8B = {
     "torch_dtype": "bfloat16",
     "max_position_embeddings": 131072,
 }
+SCALED = "shorts" in NativeBackend(1).roundings  # 16-bit weights then take 4 more bytes for every 256
 
 
 @pytest.fixture
@@ -35,9 +37,9 @@ def plan(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "weights", "token"),
     [
-        ([], "15.0 GiB", "128 KiB"),  # its 8,030,261,248 parameters
-        (["--tensor-parallel-size", "4"], "3.7 GiB", "32.0 KiB"),
-        (["-tp", "16"], "990 MiB", "16.0 KiB"),  # each KV head is on two ranks
+        ([], "15.1 GiB" if SCALED else "15.0 GiB", "128 KiB"),  # its 8,030,261,248 parameters
+        (["--tensor-parallel-size", "4"], "3.8 GiB" if SCALED else "3.7 GiB", "32.0 KiB"),
+        (["-tp", "16"], "998 MiB" if SCALED else "990 MiB", "16.0 KiB"),  # each KV head is on two ranks
         (["--kv-cache-dtype", "fp8", "-q", "int8", "--port", "1", "--enforce-eager"], "8.1 GiB", "64.0 KiB"),
     ],
 )
