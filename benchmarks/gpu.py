@@ -163,6 +163,7 @@ def time_transformers(folder: Path, setup: Setup) -> dict[str, float]:
     import torch
     import transformers
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a new plan for every length
     with torch.device(device := setup.settings["device"]):
         config = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -191,6 +192,7 @@ def main() -> None:
         write_model(folder := Path(name), setup.config)
         ours = time_relight(folder, setup)
         print(f"Start, with random weights to make: {ours['start']:.1f} s", flush=True)
+        print("Tokens a second:", *(f"{key} {ours[key]:,.0f}" for key in ("single", "prefill", "crowd")), flush=True)
         print(f"Busy at {setup.crowd.size} streams: {ours['busy']:.1%} (to reach: 95%)", flush=True)
         print(f"Stall after a fault: {recovery_stall(folder, setup):.2f} s (to reach: 5 s)", flush=True)
         bandwidth, matrix_rate = measure_limits(setup.settings["device"])

@@ -163,7 +163,7 @@ class Ready(Message):
     operations: list[str]  # the names for the index in the PROGRESS_KEY segment
     notes: list[str]
     adaptable: dict[str, tuple[int, int]] = {}  # with --enable-lora, the outputs and inputs of each such module
-    wants_spare: bool = False  # its imports take long, and much else must be done again after a crash
+    on_device: bool = False  # then its imports take long, and its first step loads the kernels
 
 
 class StartupFailed(Message):

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+import torch
 
 from relight.backends import choose, cuda
 from relight.backends.interface import DeviceMemory
@@ -28,7 +29,7 @@ int cuDeviceGetAttribute(int* value, int which, int) { *value = which == 75 ? 9 
 
 def placed(monkeypatch, gpus, lack=None, **settings):
     monkeypatch.setattr(cuda, "capabilities", lambda: gpus)
-    monkeypatch.setattr(choose, "_lack_for_gpu", lambda: lack)
+    monkeypatch.setattr(choose, "_lack_for_gpu", lambda capability: lack)
     return choose.place(EngineSettings(model="m", **settings))
 
 
@@ -47,6 +48,16 @@ def placed(monkeypatch, gpus, lack=None, **settings):
 )
 def test_placement(monkeypatch, gpus, settings, expected):
     assert placed(monkeypatch, gpus, **settings) == (Placement(*expected), [])
+
+
+@pytest.mark.parametrize(("kernels", "expected"), [("auto", "native"), ("torch", "torch")])
+@pytest.mark.parametrize(("available", "words"), [(False, "can't use it"), (True, "needs sm_75 or newer")])
+def test_a_gpu_that_pytorch_can_not_use_is_passed_over(monkeypatch, kernels, expected, available, words):
+    monkeypatch.setattr(cuda, "capabilities", lambda: [70])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
+    placement, (note,) = choose.place(EngineSettings(model="m", kernels=kernels))
+    assert (placement, words in note) == (Placement(expected, "cpu"), True)
 
 
 def test_an_old_card_gets_the_torch_back_end_in_float16(monkeypatch, tiny_model):

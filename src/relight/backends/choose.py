@@ -29,7 +29,7 @@ def place(settings: EngineSettings) -> tuple[Placement, list[str]]:
     if device == "auto":
         if not gpus:
             return on_cpu, []
-        if kernels == "auto" and (lack := _lack_for_gpu()):
+        if kernels != "triton" and (lack := _lack_for_gpu(gpus[0])):
             return on_cpu, [f"There is an NVIDIA GPU, but {lack}, so the model runs on the CPU. {_INSTALL}"]
         device = "cuda"
     if not (named := re.fullmatch(r"cuda(?::(\d{1,4}))?", device)):
@@ -53,12 +53,15 @@ def _on_gpu(kernels: str, device: str, capability: int) -> tuple[Placement, list
     return Placement("torch", device, half=True), [f"{too_old} It runs the slower torch back end, in float16."]
 
 
-def _lack_for_gpu() -> str | None:
+def _lack_for_gpu(capability: int | None = None) -> str | None:
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         return f"{missing[0]} is not installed"
     import torch
 
-    return None if torch.cuda.is_available() else f"torch {torch.__version__} can't use it with this driver"
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} can't use it with this driver"
+    oldest = min(map(int, re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))), default=0)
+    return f"torch {torch.__version__} needs sm_{oldest} or newer" if capability and capability < oldest else None
 
 
 def open_backend(placement: Placement, settings: EngineSettings, stored: Float, threads: int) -> Backend:

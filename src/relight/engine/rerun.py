@@ -15,7 +15,9 @@ def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner
         channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
         started = time.monotonic()
         runner.forward(plan)
-        channel.send(StepDone(outputs := runner.sample(plan), time.monotonic() - started))
+        # A second step still holds the sequences that stopped in the first, and their results don't count.
+        outputs = [each for each in runner.sample(plan) if each.sequence_id not in stopped]
+        channel.send(StepDone(outputs, time.monotonic() - started))
         return outputs
 
     def chunk(sequence: Sequence, start: int, end: int, *, logits: bool) -> Chunk:
@@ -30,6 +32,7 @@ def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner
         Sequence(admission, grammars.matcher(admission) if admission.decoding.grammar else None)
         for admission in request.admissions
     ]
+    stopped: set[int] = set()
     block_of: dict[bytes, int] = {}  # prefixes are shared as they were then, or the batch might not fit
     for step in request.steps:
         for index, start, _ in step:
@@ -45,4 +48,6 @@ def rerun(request: Rerun, channel: Channel, scheduler: Scheduler, runner: Runner
         for output in run([chunk(sequences[index], start, end, logits=True) for index, start, end in step]):
             if output.error is not None:
                 return
-            sequences[output.sequence_id].tokens.extend(output.token_ids)
+            (sequence := sequences[output.sequence_id]).tokens.extend(output.token_ids)
+            if not sequence.decoding.stop_token_ids.isdisjoint(output.token_ids):
+                stopped.add(sequence.id)

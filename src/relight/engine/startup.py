@@ -96,7 +96,7 @@ def build_engine(launch: Launch, keeper: Keeper, report: Report) -> Engine:
             part.module: (part.of or part.outputs, inputs)
             for part, inputs in adaptable_parts(list(views) if limits.adapters else [])
         },
-        wants_spare=on_device,
+        on_device=on_device,
     )
     costs = StepCosts(Work(config), layout.size, block_bytes / settings.block_size)
     scheduler = Scheduler(scheduling, BlockPool(limits.blocks, store), costs)

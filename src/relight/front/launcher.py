@@ -49,7 +49,7 @@ class Launcher:
             if isinstance(message, Ready):
                 self.precedent = message.precedent
                 operations.extend(message.operations)
-                if message.wants_spare:
+                if message.on_device:
                     self._start_spare()
             elif isinstance(message, StartupFailed):
                 refusals.append(message.reason)

@@ -9,6 +9,7 @@ from relight.front.recovery.incident import Death
 from relight.messages import OUT_OF_MEMORY_STATUS
 
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
+_UNCAUGHT = re.compile(r"^ +what\(\): +(.{1,300})", re.MULTILINE)  # a CUDA error that a destructor was first to notice
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (\S+)$', re.MULTILINE)
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
 _FAULTS = {
@@ -38,6 +39,8 @@ def examine(status: int, output: str, *, kernel_killed_something: bool, operatio
         cause = f"signal {-status}"
         with contextlib.suppress(ValueError):
             cause = f"{signal.Signals(-status).name} ({signal.strsignal(-status)})"
+        if status == -signal.SIGABRT and (uncaught := _UNCAUGHT.findall(output)):
+            cause += f" on {uncaught[-1].rstrip('.')}"
         if sigkill and kernel_killed_something:
             out_of_memory, cause = True, "SIGKILL, most likely because memory ran out"
     elif fatal := _FATAL.findall(output):

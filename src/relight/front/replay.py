@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import time
 from itertools import chain
 
@@ -28,6 +29,8 @@ async def replay(report: CrashReport) -> Death | None:
     if any(item.tokens is None for item in report.batch):
         raise RelightError("The report has no tokens. Serve with --crash-report-tokens to get reports that can be run.")
     settings = msgspec.structs.replace(report.settings, speculative_config={})  # the step is run without guesses
+    if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":  # a graph would hide which kernel it is
+        settings = msgspec.structs.replace(settings, enforce_eager=True)
     files = locate_model(settings)
     request = _rerun(report, files.config)
     constrained = any(admission.decoding.grammar for admission in request.admissions)

@@ -30,6 +30,13 @@ def test_a_hang_in_a_decode_step_is_found_in_seconds(activity):
     assert 4 < Bench().seconds_until_it_fires(10, activity) < 6
 
 
+def test_only_the_first_step_of_a_cold_engine_gets_longer():
+    (bench := Bench()).watchdog.expect_cold_step()
+    assert 34 < bench.seconds_until_it_fires(10, BUSY) < 36
+    bench.watchdog.step_done(0.02)
+    assert 4 < bench.seconds_until_it_fires(10, BUSY) < 6
+
+
 def test_the_deadline_grows_with_the_step_but_a_stopped_engine_is_found_as_fast():
     assert Bench().seconds_until_it_fires(10_000, BUSY) > 200
     assert Bench().seconds_until_it_fires(10_000, Activity("stopped")) < 6

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
-def _stray(memory, distance):
+@triton.jit(do_not_specialize=["distance"])
+def _stray(memory, distance: tl.int64):
     tl.store(memory + distance, 1.0)
 
 
-def launch():
+def launch(distance=1 << 44):
     """It returns at once. The error surfaces in whichever later call first notices."""
-    _stray[1,](torch.empty(1, device="cuda"), 1 << 44)
+    _stray[1,](torch.empty(1, device="cuda"), distance)

@@ -94,6 +94,20 @@ def _hook(owner, name, place, describe):
     setattr(owner, name, injected)
 
 
+def _compiling_the_fault(build_engine):
+    """Or the first engine would compile it in a step, and that would count as stall."""
+
+    def build(launch, *others):
+        engine = build_engine(launch, *others)
+        if not launch.precedent:
+            import illegal_access
+
+            illegal_access.launch(distance=0)
+        return engine
+
+    return build
+
+
 def _parrot(sample_row, opening, closing, eos):
     import numpy as np
 
@@ -116,5 +130,7 @@ if "relight.engine" in sys.orig_argv:
     _hook(scheduler.Scheduler, "add", "admit", lambda _, request, matcher: [(request.prompt_ids[0], 0)])
     _hook(runner.Runner, "forward", "forward", lambda _, plan: [(each.sequence.tokens[0], each.end) for each in plan])
     _hook(runner, "sample_row", "sample", lambda sequence, _, position, ahead: [(sequence.tokens[0], position)])
+    if "RELIGHT_TEST_GPU" in os.environ:
+        startup.build_engine = _compiling_the_fault(startup.build_engine)
     if "TEST_PARROT" in os.environ:
         runner.sample_row = _parrot(runner.sample_row, *map(int, os.environ["TEST_PARROT"].split()))

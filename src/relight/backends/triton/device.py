@@ -15,6 +15,7 @@ from torch import Tensor
 from relight.backends.interface import Bytes, DeviceMemory
 
 ALIGNMENT = 16  # bytes. Triton would compile a kernel anew for a pointer with less
+_MOST_BESIDE_TORCH = 512 << 20  # free memory is the whole GPU's, so a larger drop is another process's doing
 _UPLOAD_BYTES, _UPLOAD_THREADS = 16 << 20, 8  # one thread can't copy into pinned memory as fast as PCIe reads it
 
 
@@ -121,7 +122,7 @@ class Gpu:
         peak = torch.cuda.max_memory_reserved() - reserved
         torch.cuda.empty_cache()
         beside_torch = free - self.memory().free - (torch.cuda.memory_reserved() - reserved)
-        return peak + max(beside_torch, 0)
+        return peak + min(max(beside_torch, 0), _MOST_BESIDE_TORCH)
 
     def wait(self) -> None:
         torch.cuda.current_stream().synchronize()

@@ -172,6 +172,8 @@ class Supervisor:
             case Loading():
                 self._watchdog.expect_start()
             case Ready():
+                if message.on_device:
+                    self._watchdog.expect_cold_step()
                 self._on_ready(message)
 
     def on_death(self, generation: int, death: Death) -> None:

@@ -12,6 +12,7 @@ _GRACE_SECONDS = IDLE_SECONDS + 0.25  # silence this short is normal, and costs 
 _FLOOR_SECONDS = 4.0
 _STEP_MARGIN = 10  # times a healthy step's duration
 _UNMEASURED_SECONDS = 120.0  # for starting up, and for a step before any has been timed
+_COLD_SECONDS = 30.0  # more for a GPU engine's first step, which loads its kernels
 _LONGEST_TICK = 1.0  # a longer gap means that the front itself was suspended or starved
 _DISK_SHARE = 0.1  # waiting for a disk or for swap is slow, but rarely a hang
 _SLOW_FACTOR, _SLOW_SECONDS = 4, 30.0
@@ -55,7 +56,11 @@ class Watchdog:
 
     def expect_start(self) -> None:
         self._running: deque[tuple[float, int]] = deque()  # each step's size and patience
+        self._cold = False
         self._expect("starting", _UNMEASURED_SECONDS)
+
+    def expect_cold_step(self) -> None:
+        self._cold = True
 
     def expect_idle(self) -> None:
         self._expect("between steps", _FLOOR_SECONDS)
@@ -68,6 +73,7 @@ class Watchdog:
     def step_done(self, seconds: float) -> str | None:
         """Returns a warning when a slowdown has lasted, once for each slowdown."""
         size, _ = self._running.popleft()
+        self._cold = False
         self._expect_running()
         # The baseline follows the engine down and never up, or it would get used to a gradual slowdown.
         bucket, rate = int(size).bit_length(), seconds / size
@@ -114,7 +120,7 @@ class Watchdog:
             return
         healthy = self._healthy_seconds(sum(size for size, _ in self._running))
         allowed = _UNMEASURED_SECONDS if healthy is None else _FLOOR_SECONDS + _STEP_MARGIN * healthy
-        self._expect("in a step", allowed * max(patience for _, patience in self._running))
+        self._expect("in a step", allowed * max(patience for _, patience in self._running) + self._cold * _COLD_SECONDS)
 
     def _expect(self, phase: str, allowed: float) -> None:
         self._phase, self._allowed = phase, allowed
