@@ -114,7 +114,7 @@ def test_a_draft_that_is_always_wrong_is_hardly_used(tiny_model, tmp_path):
 
 
 def test_a_draft_that_once_seemed_slow_is_tried_again(tiny_model, real_model):
-    scheduler, runner, built, _ = build_whole(tiny_model, speculative_config={"model": str(tiny_model)})
+    scheduler, runner, built, *_ = build_whole(tiny_model, speculative_config={"model": str(tiny_model)})
     draft = built._guesser
     draft._costs.observe(Load(1, 1, 1, 1), 0.5)
     draft._clock = itertools.count(step=1e-4).__next__
