@@ -12,7 +12,7 @@ from relight.backends.native import _kernels
 from relight.backends.native.backend import NativeBackend
 from relight.backends.native.buffers import Handle
 from relight.backends.native.recorder import Recorder
-from relight.backends.ops import Experts, Norm, Part, Weight
+from relight.backends.ops import Experts, Part, Weight
 from relight.config.encoding import SHORTS, Encoding
 from relight.config.model.reading import read_model_config
 from relight.engine.runner import describe_step
@@ -27,7 +27,9 @@ from tests.support.operations import (
     assert_agrees,
     attention_case,
     dirty_pool,
+    linear_case,
     matrix,
+    norm_case,
     pack,
     run,
     step,
@@ -73,16 +75,7 @@ def test_quantizing_while_packing_picks_the_same_codes(native, dtype, encoding, 
 @pytest.mark.parametrize("output", ["plain", "added", "sum"])
 @pytest.mark.parametrize("centred", [False, True])
 def test_norm(native, width, output, centred):
-    first, second = matrix("a", VOCAB, width), matrix("b", VOCAB, width)
-    scale, bias = matrix("scale", width, None), matrix("bias", width, None)
-    norm = Norm(scale, 0.1, bias if centred else None)
-
-    def forward(ops):
-        if output == "plain":
-            return ops.norm(ops.scale(ops.embed(first), 0.3), norm)
-        return ops.add_norm(ops.embed(first), ops.embed(second), norm)[output == "sum"]
-
-    assert_agrees(native, forward, [first, second, scale, bias], [step((0, 1)), step((0, 29))])
+    assert_agrees(native, *norm_case(width, output, centred), [step((0, 1)), step((0, 29))])
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, *QUANTIZED, ["bfloat16", QUANTIZED[4]]], ids=str)
@@ -90,14 +83,8 @@ def test_norm(native, width, output, centred):
 def test_linear(native, dtype, gated, activation):
     plans = [step((0, tokens)) for tokens in (*range(1, 14), 131)]
     for outputs, inputs in [(1, 1), (7, 3), (16, 64), (21, 33), (40, 19), (83, 1901)]:
-        parts = (Part("a", outputs), Part("b", outputs if gated else 5))
-        table, weight, bias = matrix("table", VOCAB, inputs), Weight(parts, inputs, gated), Weight(parts, gated=gated)
-        for used in (bias, None):
-
-            def forward(ops, table=table, weight=weight, used=used):
-                return ops.linear(ops.embed(table), weight, used, activation)
-
-            assert_agrees(native, forward, [table, weight, bias], plans, dtype)
+        for biased in (True, False):
+            assert_agrees(native, *linear_case(outputs, inputs, gated, activation, biased), plans, dtype)
 
 
 def rounding_case(outputs, inputs, gated=False):

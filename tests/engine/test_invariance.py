@@ -34,7 +34,8 @@ def make_requests(rng):
 # The model, the settings that every run shares, and the number of runs.
 CASES = {
     "llama": ({}, {}, 16),
-    "activations in bfloat16": ({}, {"dtype": "bfloat16"}, 3),
+    "a cache in bfloat16": ({}, {"dtype": "bfloat16"}, 3),
+    "products in float32": ({}, {"dtype": "float32"}, 5),
     "experts in 4 bits": ({"family": "qwen3_moe"}, {"quantization": "int4"}, 5),
     "a window over a cache of 8 bits": ({"family": "gemma3_text"}, {"kv_cache_dtype": "fp8"}, 5),
 }
@@ -48,7 +49,9 @@ def test_logits_are_identical_whatever_the_batch_chunks_threads_cache_or_preempt
     monkeypatch.setattr(_kernels, "instruction_sets", lambda: [instruction_set])
     model, shared, trials = CASES[case]
     tiny_model, rng = write_tiny_model(tmp_path, **model), random.Random(0)
-    block_bytes = BLOCK_BYTES // 2 if "kv_cache_dtype" in shared else BLOCK_BYTES
+    block_bytes = (
+        BLOCK_BYTES * {"fp8": 1, "float32": 4}.get(shared.get("kv_cache_dtype") or shared.get("dtype"), 2) // 2
+    )
     requests = make_requests(rng)
     scheduler, runner = build(tiny_model, threads=1, max_num_seqs=1, enable_prefix_caching=False, **shared)
     alone = LogitSpy(runner)

@@ -5,11 +5,21 @@ import pytest
 import torch
 
 from relight.backends.interface import KvShape
-from relight.backends.ops import Experts, Norm, Part, Weight
+from relight.backends.ops import Experts, Part, Weight
 from relight.backends.triton.backend import TritonBackend
 from relight.config.encoding import Encoding
 from tests.support.hardware import HALVES
-from tests.support.operations import QUANTIZED, VOCAB, assert_agrees, attention_case, matrix, run, step
+from tests.support.operations import (
+    QUANTIZED,
+    VOCAB,
+    assert_agrees,
+    attention_case,
+    linear_case,
+    matrix,
+    norm_case,
+    run,
+    step,
+)
 
 # Of the largest result: a few roundings to that type.
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
@@ -55,22 +65,7 @@ def test_quantizing_while_packing(triton, encoding):
 @pytest.mark.parametrize("output", ["plain", "added", "sum"])
 @pytest.mark.parametrize("centred", [False, True])
 def test_norm(triton, width, output, centred):
-    first, second = matrix("a", VOCAB, width), matrix("b", VOCAB, width)
-    scale, bias = matrix("scale", width, None), matrix("bias", width, None)
-    norm = Norm(scale, 0.1, bias if centred else None)
-
-    def forward(ops):
-        if output == "plain":
-            return ops.norm(ops.scale(ops.embed(first), 0.3), norm)
-        return ops.add_norm(ops.embed(first), ops.embed(second), norm)[output == "sum"]
-
-    assert_agrees(triton, forward, [first, second, scale, bias], [step((0, 1)), step((0, 5))])
-
-
-def linear_case(outputs, inputs, gated, activation, biased):
-    parts = (Part("a", outputs), Part("b", outputs if gated else 5))
-    table, weight, bias = matrix("table", VOCAB, inputs), Weight(parts, inputs, gated), Weight(parts, gated=gated)
-    return lambda ops: ops.linear(ops.embed(table), weight, bias if biased else None, activation), [table, weight, bias]
+    assert_agrees(triton, *norm_case(width, output, centred), [step((0, 1)), step((0, 5))])
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", *QUANTIZED, FP8_BLOCKS, ["bfloat16", QUANTIZED[4]]], ids=str)

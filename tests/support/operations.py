@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from relight.backends.interface import KvShape, Limits, Slab
-from relight.backends.ops import Part, Weight
+from relight.backends.ops import Norm, Part, Weight
 from relight.backends.torch.backend import TorchBackend
 from relight.config.encoding import BITS, Encoding
 from relight.engine.runner import describe_step
@@ -107,6 +107,25 @@ def assert_agrees(backend, *arguments, tolerance=1e-5, **options):
     np.testing.assert_allclose(
         run(backend, *arguments, **options), expected, atol=tolerance * abs(expected).max(), rtol=0
     )
+
+
+def norm_case(width, output, centred):
+    first, second = matrix("a", VOCAB, width), matrix("b", VOCAB, width)
+    scale, bias = matrix("scale", width, None), matrix("bias", width, None)
+    norm = Norm(scale, 0.1, bias if centred else None)
+
+    def forward(ops):
+        if output == "plain":
+            return ops.norm(ops.scale(ops.embed(first), 0.3), norm)
+        return ops.add_norm(ops.embed(first), ops.embed(second), norm)[output == "sum"]
+
+    return forward, [first, second, scale, bias]
+
+
+def linear_case(outputs, inputs, gated, activation, biased):
+    parts = (Part("a", outputs), Part("b", outputs if gated else 5))
+    table, weight, bias = matrix("table", VOCAB, inputs), Weight(parts, inputs, gated), Weight(parts, gated=gated)
+    return lambda ops: ops.linear(ops.embed(table), weight, bias if biased else None, activation), [table, weight, bias]
 
 
 def attention_case(heads, kv, window=0):
