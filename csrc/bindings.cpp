@@ -1,6 +1,7 @@
 // The Python face of the kernels; _kernels.pyi describes it. Python owns every buffer and keeps it alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -9,6 +10,7 @@
 #include <stdexcept>
 
 #include "instruction_sets.h"
+#include "mailbox.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -135,17 +137,55 @@ void record_product(Program& program, Cpu& cpu, Rows x, const Bands& bands, Grou
   });
 }
 
+// The operations that reach other ranks. Python keeps the mailboxes alive.
+void bind_collectives(nb::module_& module, nb::class_<Program>& program) {
+  using Mailboxes = std::vector<Mailbox*>;
+  nb::class_<Mailbox>(module, "Mailbox")
+      .def("__init__",
+           [](Mailbox* self, Array<std::uint8_t> memory, int slots, std::size_t slot_floats, int spin_microseconds) {
+             new (self) Mailbox(memory.data(), slots, slot_floats, spin_microseconds);
+           })
+      .def_static("bytes", Mailbox::bytes);
+  program
+      .def(
+          "post",
+          [](Program& self, Cpu& cpu, Mailbox& to, Rows x, std::optional<Rows> added) {
+            self.append([=, &cpu, &to](const Step& step) { to.post(cpu.pool, step, x, added.value_or(Rows{})); });
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("sum_posts",
+           [](Program& self, Cpu& cpu, Mailboxes from, Rows out) {
+             self.append([=, &cpu](const Step& step) { sum_posts(cpu.pool, step, from, out); }, true);
+           })
+      .def(
+          "join_posts",
+          [](Program& self, Cpu& cpu, Mailboxes from, std::vector<int> widths, std::optional<Rows> out) {
+            self.append([=, &cpu](const Step& step) { join_posts(cpu.pool, step, from, widths, out.value_or(Rows{})); },
+                        true);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("call", [](Program& self, Cpu&, nb::callable collective, Rows rows) {
+        self.append(
+            [=](const Step& step) {
+              nb::gil_scoped_acquire locked;
+              collective(rows.count(step));
+            },
+            true);
+      });
+}
+
 void bind_program(nb::module_& module) {
-  nb::class_<Program>(module, "Program")
-      .def(nb::init<>())
-      .def("embed", record<&Kernels::embed, Matrix, bool, Rows>)
+  nb::class_<Program> program(module, "Program");
+  bind_collectives(module, program);
+  program.def(nb::init<>())
+      .def("embed", record<&Kernels::embed, Matrix, bool, int, int, Rows>)
       .def("norm", [](Program& self, Cpu& cpu, Rows x, Norm how,
                       Rows out) { record<&Kernels::norm>(self, cpu, x, Rows{}, how, out, Rows{}); })
       .def("add_norm", record<&Kernels::norm, Rows, Rows, Norm, Rows, Rows>)
       .def("scale", record<&Kernels::scale, Rows, float, Rows>)
       .def("multiply", record_product, nb::keep_alive<1, 4>())
       .def("activate", record<&Kernels::activate, Rows, Activation, bool, Rows>)
-      .def("route", record<&Kernels::route, Rows, bool, Rows, Grouping>)
+      .def("route", record<&Kernels::route, Rows, bool, int, Rows, Grouping>)
       .def("mix", record<&Kernels::mix, Rows, Rows, Rows>)
       .def("group_by_adapter", record<&Kernels::group_by_adapter, bool, Grouping>)
       .def("select_logit_rows", record<&Kernels::select_logit_rows, Rows, Rows>)

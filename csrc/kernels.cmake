@@ -1,4 +1,4 @@
-# Builds the kernels and their thread pool into a target, for each instruction set of the architecture.
+# Builds the kernels, their thread pool and their mailboxes into a target, for each instruction set of the architecture.
 option(RELIGHT_WERROR "Treat compiler warnings as errors" OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,7 +20,8 @@ function(add_instruction_set target name)
 endfunction()
 
 function(add_kernels target)
-  target_sources(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/thread_pool.cpp)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/thread_pool.cpp
+                                   ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/mailbox.cpp)
   target_compile_options(${target} PRIVATE ${flags})
   target_link_libraries(${target} PRIVATE Threads::Threads)
   # Portable comes first, so that the linker keeps its copy of any inline function that the sets share.

@@ -145,7 +145,8 @@ struct Scoring {
 struct Kernels {
   // Copies a slab into the matrix, from its output first_row on. Floats are quantized if the matrix is.
   void (*pack)(ThreadPool&, const Matrix&, int first_row, const Slab&);
-  void (*embed)(ThreadPool&, const Step&, const Matrix& table, bool by_position, Rows out);
+  // The table has the rows for `count` ids from `first` on. Any other id gives zeros.
+  void (*embed)(ThreadPool&, const Step&, const Matrix& table, bool by_position, int first, int count, Rows out);
   // sum = x + residual, out = norm(sum). Without a residual (null data), sum is not written.
   void (*norm)(ThreadPool&, const Step&, Rows x, Rows residual, Norm, Rows out, Rows sum);
   void (*scale)(ThreadPool&, const Step&, Rows x, float factor, Rows out);
@@ -153,9 +154,10 @@ struct Kernels {
   void (*multiply)(ThreadPool&, const Step&, Rows x, const Product&, Rows out);
   // For a product that couldn't apply it itself. Gated, x has the gate and then, from a whole vector on, the up half.
   void (*activate)(ThreadPool&, const Step&, Rows x, Activation, bool gated, Rows out);
-  // Chooses shares.width experts for each token, and groups the copies of the tokens by them.
-  void (*route)(ThreadPool&, const Step&, Rows logits, bool normalize, Rows shares, Grouping);
-  // Sums each token's copies, weighted by its shares.
+  // Chooses shares.width experts for each token, and groups the copies of the tokens by them. The groups are the
+  // experts from `first` on. Any other is another rank's, and gets a share of zero.
+  void (*route)(ThreadPool&, const Step&, Rows logits, bool normalize, int first, Rows shares, Grouping);
+  // Sums each token's copies, weighted by its shares. A copy whose share is zero may hold anything.
   void (*mix)(ThreadPool&, const Step&, Rows x, Rows shares, Rows out);
   void (*group_by_adapter)(ThreadPool&, const Step&, bool logit_rows_only, Grouping);
   void (*select_logit_rows)(ThreadPool&, const Step&, Rows x, Rows out);

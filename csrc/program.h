@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "kernels.h"
@@ -13,19 +14,25 @@ class Program {
  public:
   using Operation = std::function<void(const Step&)>;
 
-  void append(Operation operation) { operations_.push_back(std::move(operation)); }
+  // Must equal WAITING in messages.py.
+  static constexpr std::int64_t kWaiting = -2;
 
-  // `progress` holds the running operation's index, or else -1, so that another process can tell where this one died.
+  void append(Operation operation, bool waits_for_ranks = false) {
+    operations_.push_back({std::move(operation), waits_for_ranks ? kWaiting : std::int64_t(operations_.size())});
+  }
+
+  // `progress` holds the running operation's index, kWaiting or else -1, so that another process can tell where this
+  // one died, and whether it is the one that hangs.
   void replay(const Step& step, volatile std::int64_t* progress) const {
-    for (std::size_t index = 0; index < operations_.size(); ++index) {
-      *progress = static_cast<std::int64_t>(index);
-      operations_[index](step);
+    for (const auto& [operation, mark] : operations_) {
+      *progress = mark;
+      operation(step);
     }
     *progress = -1;
   }
 
  private:
-  std::vector<Operation> operations_;
+  std::vector<std::pair<Operation, std::int64_t>> operations_;
 };
 
 }  // namespace relight

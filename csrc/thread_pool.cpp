@@ -12,14 +12,6 @@ namespace {
 // process needs a core.
 constexpr std::chrono::microseconds kSpinTime{100};
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 // Takes a run's first task, or its last when stealing. Returns -1 if none is left.
 int claim(std::atomic<std::uint64_t>& unclaimed, bool steal) {
   std::uint64_t range = unclaimed.load();
@@ -42,12 +34,12 @@ void block_outside_signals() {
 
 }  // namespace
 
-Scratch::~Scratch() { operator delete (data_, std::align_val_t{kCacheLine}); }
+Scratch::~Scratch() { operator delete(data_, std::align_val_t{kCacheLine}); }
 
 void* Scratch::reserve(std::size_t bytes) {
   if (bytes > size_) {
-    void* larger = operator new (bytes, std::align_val_t{kCacheLine});
-    operator delete (data_, std::align_val_t{kCacheLine});
+    void* larger = operator new(bytes, std::align_val_t{kCacheLine});
+    operator delete(data_, std::align_val_t{kCacheLine});
     data_ = larger;
     size_ = bytes;
   }
@@ -72,7 +64,9 @@ void ThreadPool::Gate::wait(const Ready& ready) {
 
 void ThreadPool::Gate::wake() {
   if (sleepers_.load() == 0) return;
-  { std::lock_guard lock(mutex_); }  // a sleeper is now either waiting or yet to check its condition
+  {
+    std::lock_guard lock(mutex_);
+  }  // a sleeper is now either waiting or yet to check its condition
   changed_.notify_all();
 }
 

@@ -14,6 +14,15 @@ namespace relight {
 
 constexpr std::size_t kCacheLine = 64;
 
+// For the body of a spin loop.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // A cache-line-aligned buffer that grows on demand. Growing discards its contents.
 class Scratch {
  public:

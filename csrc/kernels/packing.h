@@ -145,10 +145,12 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const Sl
 }
 
 // Reads rows back out of the panels, so that a tied output matrix is stored only once.
-inline void embed(ThreadPool& pool, const Step& step, const Matrix& table, bool by_position, Rows out) {
+inline void embed(ThreadPool& pool, const Step& step, const Matrix& table, bool by_position, int first, int count,
+                  Rows out) {
   pool.for_each(step.tokens, [&](int token, Scratch& scratch) {
-    const int id = (by_position ? step.positions : step.token_ids)[token];
+    const int id = (by_position ? step.positions : step.token_ids)[token] - first;
     float* to = out.row(token);
+    if (id < 0 || id >= count) return void(std::memset(to, 0, out.width * sizeof(float)));
     if (table.dtype == Dtype::kInt16) return ShortPanel(table, id / kLanes).get_row(table, id % kLanes, to);
     if (table.group) {
       float* panel = scratch.take<float>(std::size_t(padded(table.inputs)) * kLanes);

@@ -41,11 +41,17 @@ inline void choose_experts(const float* logits, int experts, int top, bool norma
   for (int rank = 0; rank < top; ++rank) shares[rank] /= mass;
 }
 
-inline void route(ThreadPool& pool, const Step& step, Rows logits, bool normalize, Rows shares, Grouping grouping) {
+inline void route(ThreadPool& pool, const Step& step, Rows logits, bool normalize, int first, Rows shares,
+                  Grouping grouping) {
   const int tokens = logits.count(step), top = shares.width;
   auto* chosen = pool.shared_scratch().take<std::int32_t>(std::size_t(tokens) * top);
   for_each_row(pool, tokens, [&](int token) {
-    choose_experts(logits.row(token), logits.width, top, normalize, chosen + token * top, shares.row(token));
+    std::int32_t* own = chosen + token * top;
+    choose_experts(logits.row(token), logits.width, top, normalize, own, shares.row(token));
+    for (int rank = 0; rank < top; ++rank) {
+      own[rank] -= first;
+      if (own[rank] < 0 || own[rank] >= grouping.groups) own[rank] = -1, shares.row(token)[rank] = 0;
+    }
   });
   sort_into(grouping, tokens * top, [&](int copy) { return chosen[copy]; });
 }
@@ -56,7 +62,8 @@ inline void mix(ThreadPool& pool, const Step& step, Rows x, Rows shares, Rows ou
     for (int i = 0; i < out.width; i += kLanes) {
       Vec sum = {};
       for (int rank = 0; rank < x.copies; ++rank) {
-        sum = multiply_add(splat(shares.row(token)[rank]), load(x.row(token * x.copies + rank) + i), sum);
+        const float share = shares.row(token)[rank];
+        if (share != 0) sum = multiply_add(splat(share), load(x.row(token * x.copies + rank) + i), sum);
       }
       store(out.row(token) + i, sum);
     }

@@ -40,3 +40,7 @@ class UnavailableError(EngineError):
 
 class OverloadedError(EngineError):
     """The waiting queue is full."""
+
+
+class LostRankError(Exception):
+    """Another rank can't be reached. That is rarely this one's fault."""

@@ -24,11 +24,21 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(available, 0)
 
 
+def cores_by_node(root: Path = _ROOT) -> list[list[list[int]]]:
+    """For each NUMA node, its cores, each as those of its hardware threads that this process may use."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    nodes: dict[object, dict[object, list[int]]] = {}
+    for cpu in sorted(allowed):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((each.name for each in folder.glob("node[0-9]*")), None)
+        core = tuple(_words(folder / "topology/thread_siblings_list")) or cpu
+        nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
+    return [list(cores.values()) for cores in nodes.values()]
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Counts a core's hardware threads once: they share the units that the kernels keep full."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({tuple(_words(root / siblings.format(cpu))) or cpu for cpu in allowed})
+    cores = sum(map(len, cores_by_node(root)))
     for group in _cgroups("cpu", root):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():

@@ -86,8 +86,25 @@ class Draft(Struct, frozen=True):
     quantization: Literal["int8", "int4", "fp8"] | None
 
 
+class Seat(Struct, frozen=True):
+    """Where one rank of a replica runs."""
+
+    rank: int = 0
+    host: str = ""
+    index: int = 0  # among the ranks of all replicas on its host,
+    neighbours: int = 1  # of so many
+    gpu: int = 0  # counting from --device, if it uses one,
+    gpus: int = 1  # of so many that it should find
+    most_threads: int = 0  # the cores that a cluster has reserved for it
+    address: str = "127.0.0.1"  # its host's, as the other ranks reach it
+
+
 class Launch(Message):
-    """The first message to an engine."""
+    """The first message to each rank of an engine.
+
+    If there are several, it brings descriptors: the leader's connection to each other rank, or else the one to the
+    leader. Then, if all ranks are on one host, comes memory for them to share.
+    """
 
     settings: EngineSettings
     path: str  # a folder, or a GGUF file
@@ -96,6 +113,7 @@ class Launch(Message):
     precedent: Precedent | None = None
     shrink: bool = False  # the last engine ran out of memory
     draft: Draft | None = None
+    seat: Seat = Seat()
 
 
 class Admit(Message):
@@ -164,6 +182,7 @@ class Ready(Message):
     notes: list[str]
     adaptable: dict[str, tuple[int, int]] = {}  # with --enable-lora, the outputs and inputs of each such module
     on_device: bool = False  # then its imports take long, and its first step loads the kernels
+    kv_cache_tokens: int = 0
 
 
 class StartupFailed(Message):
@@ -234,8 +253,11 @@ ToFront = Loading | Ready | StartupFailed | StepStarted | StepDone | Refused | I
 IDLE_SECONDS = 1.0
 GRAMMAR_SECONDS, GRAMMAR_BYTES = 3, 1 << 30  # the CPU time and memory that compiling one may take
 OUT_OF_MEMORY_STATUS = 71  # an engine's exit status when an allocation failed
+LOST_RANK_STATUS = 69  # and when it could not reach another rank
+WEIGHTS_KEY, DRAFT_WEIGHTS_KEY = "weights", "draft-weights"
 KV_KEY = "kv"  # the segment that holds the KV pool
-PROGRESS_KEY = "progress"  # one int64: the index of the operation that is running, or -1
+PROGRESS_KEY = "progress"  # one int64: the index of the operation that is running, WAITING, or -1
+WAITING = -2  # for another rank
 
 _LENGTH_BYTES = 4
 _encoder = msgspec.msgpack.Encoder()

@@ -152,7 +152,7 @@ def test_the_pool_reuses_touched_memory_before_it_grows():
 
 def test_a_batch_has_no_more_adapters_than_slots_and_a_busy_one_does_not_starve_the_others():
     scheduler, runner = fake(adapter_slots=2)
-    runner.adapters = SimpleNamespace(install=lambda slot, digest: None)
+    runner.adapters = SimpleNamespace(install=lambda digests: None)
     for index, adapter in enumerate(["a", "b", "c", "a", ""]):
         scheduler.add(Admit(index, [index + 1], Decoding(max_tokens=2 + index, adapter=adapter)))
     batches = []

@@ -12,7 +12,7 @@ import pytest
 
 from relight.errors import RelightError
 from relight.front import crash_report
-from relight.front.postmortem import examine
+from relight.front.ranks.postmortem import examine
 from tests.support.faults import LONG, POISON, Faults, FaultyServer
 from tests.support.server import Server, run_relight, wait_until
 

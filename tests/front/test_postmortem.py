@@ -1,6 +1,6 @@
 import signal
 
-from relight.front.postmortem import examine
+from relight.front.ranks.postmortem import examine
 
 CUT_SHORT = """Fatal Python error: Bus error
 

@@ -38,7 +38,8 @@ class Scene {
   Floats embedding(Encoding encoding, int width) {
     const Matrix table = matrix(encoding, padded(tokens_), width);
     const Rows out = rows(width);
-    return run(out, [&](const Step& step, auto at) { kernels_.embed(pool_, step, table, true, at(out)); });
+    return run(out,
+               [&](const Step& step, auto at) { kernels_.embed(pool_, step, table, true, 0, INT32_MAX, at(out)); });
   }
 
   Floats experts(Encoding encoding, int count, int top, int width) {
@@ -49,7 +50,7 @@ class Scene {
     const Product product{bands.data(), count, grouping, nullptr, Activation::kGeluTanh, false, false};
     const Rows x = rows(width), logits = rows(count), shares = rows(top), each = rows(width, top), out = rows(width);
     return run(out, [&](const Step& step, auto at) {
-      kernels_.route(pool_, step, at(logits), false, at(shares), grouping);
+      kernels_.route(pool_, step, at(logits), false, 0, at(shares), grouping);
       kernels_.multiply(pool_, step, at(x), product, at(each));
       kernels_.mix(pool_, step, at(each), at(shares), at(out));
     });

@@ -46,6 +46,8 @@ def _score(context, token_id):
 class FakeMemory:
     """A block store that, like the real one, can outlive its engine."""
 
+    confirms_late = False
+
     def __init__(self, block_size):
         self.block_size = block_size
         self.slots, self.entries = {}, {}
@@ -53,8 +55,8 @@ class FakeMemory:
     def inherited(self):
         return [self.entries.get(block) for block in range(max(self.entries, default=-1) + 1)]
 
-    def verify(self, block):
-        return True
+    def unsound(self, blocks):
+        return set()
 
     def prepare(self, block):
         self.entries.pop(block, None)

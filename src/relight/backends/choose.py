@@ -4,6 +4,8 @@ import os
 import re
 from importlib.util import find_spec
 
+from msgspec.structs import replace
+
 from relight.backends import cuda
 from relight.backends.interface import Backend
 from relight.config.encoding import Float
@@ -17,8 +19,8 @@ _DTYPES: dict[str, Float] = {"half": "float16", "float16": "float16", "bfloat16"
 _DTYPES |= {"float": "float32", "float32": "float32"}
 
 
-def place(settings: EngineSettings) -> tuple[Placement, list[str]]:
-    """Settles what `auto` means on this machine. Also returns notes for the operator."""
+def place(settings: EngineSettings, ranks: int = 1) -> tuple[Placement, list[str]]:
+    """Settles what `auto` means for so many ranks on this machine. Also returns notes for the operator."""
     kernels, device = settings.kernels, settings.device
     if kernels == "native" and device not in ("auto", "cpu"):
         raise StartupError(f"The native kernels run only on the CPU. For --device {device}, use --kernels torch.")
@@ -41,7 +43,18 @@ def place(settings: EngineSettings) -> tuple[Placement, list[str]]:
             f"There is no --device {device}: NVIDIA's driver shows {len(gpus)} GPU(s). Look at nvidia-smi and "
             "CUDA_VISIBLE_DEVICES."
         )
-    return _on_gpu(kernels, f"cuda:{index}", gpus[index])
+    if index + ranks > len(gpus):
+        raise StartupError(
+            f"The {ranks} ranks need a GPU each, from cuda:{index} on, but NVIDIA's driver shows {len(gpus)}. "
+            "Lower the parallel sizes, look at CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    return _on_gpu(kernels, f"cuda:{index}", min(gpus[index : index + ranks]))
+
+
+def seated(first: Placement, gpu: int) -> Placement:
+    """For the rank that has that GPU, counting from the first rank's."""
+    kind, _, index = first.device.partition(":")
+    return replace(first, device=f"cuda:{int(index or 0) + gpu}") if kind == "cuda" and gpu else first
 
 
 def _on_gpu(kernels: str, device: str, capability: int) -> tuple[Placement, list[str]]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from relight.backends.ops import Model, Part, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Ints, Step
+from relight.backends.wiring import Wiring
 from relight.config.encoding import Arithmetic, Dtype, Encoding, Float
 from relight.messages import Score
 
@@ -106,6 +107,9 @@ class Backend(Protocol):
     runs_ahead: bool  # its executors return before their work is done
     roundings: frozenset[Arithmetic]  # the ways of rounding a product's inputs that make it faster
     kv_dtype: Float  # unless the settings name one
+
+    def connect(self, wiring: Wiring) -> None:
+        """Every rank of a replica with several calls it, before any model is loaded."""
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int: ...
 

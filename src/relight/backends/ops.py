@@ -33,6 +33,7 @@ class Weight(NamedTuple):
     inputs: int | None = None  # None for a vector
     gated: bool = False  # the two parts are the gate and the up half of a gated activation
     role: Role = "layer"
+    first_input: int = 0  # a rank may have only some of the tensor's inputs
 
     @property
     def name(self) -> str:
@@ -64,12 +65,14 @@ class Experts:
     activation: Activation
     top_k: int
     normalize: bool  # the chosen experts' shares sum to 1, rather than all experts'
+    first: int = 0  # a rank may have only those from here on. Any other adds nothing to its sum
 
 
 class Ops(Protocol[Tensor]):
     """Token ids, positions, adapters and block tables come from the step that is running."""
 
-    def embed(self, table: Weight, by_position: bool = False) -> Tensor: ...
+    def embed(self, table: Weight, by_position: bool = False) -> Tensor:
+        """Gives zeros for a token that this rank's part of the table lacks."""
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
@@ -103,10 +106,24 @@ class Ops(Protocol[Tensor]):
     def select_logit_rows(self, x: Tensor) -> Tensor:
         """Keeps only the tokens whose logits the step asks for."""
 
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums x over the shards of this stage. It may overwrite x."""
+
+    def gather(self, x: Tensor, widths: tuple[int, ...]) -> Tensor:
+        """Gives the stage's first shard every shard's x, side by side. The others' results are of no use."""
+
+    def send(self, x: Tensor, added: Tensor) -> None:
+        """Passes their sum to the next stage."""
+
+    def receive(self, width: int) -> Tensor: ...
+
 
 class Model(Protocol):
     @property
     def weights(self) -> list[Weight]: ...
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        """Returns the logits. It may be called only once and replayed, so it must do nothing but call `ops`."""
+        """Returns the logits, on the leading rank.
+
+        It may be called only once and replayed, so it must do nothing but call `ops`.
+        """

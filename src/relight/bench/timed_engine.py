@@ -35,7 +35,7 @@ class TimedEngine(Offline):
         self._rng = random.Random(settings.seed)
 
     def running_operation(self) -> str | None:
-        return self._front._launcher.operation(self.ready.operations)
+        return self._front.replicas[0].launcher.operation()
 
     def prepare(self, batch: Batch) -> list[tuple[Request, list[Job]]]:
         """Each prompt is new, and has a salt of its own, so that none is found in the prefix cache."""

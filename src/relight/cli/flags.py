@@ -9,7 +9,14 @@ import msgspec
 from relight.config import inert
 from relight.config.settings import Settings, build_settings, flag
 
-_SHORT = {"quantization": ["-q"], "speculative_config": ["-sc"]}
+_SHORT = {
+    "quantization": ["-q"],
+    "speculative_config": ["-sc"],
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "enable_expert_parallel": ["-ep"],
+}
 
 
 def normalize(arguments: Sequence[str]) -> list[str]:
@@ -45,10 +52,10 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> No
         group.add_argument(*_SHORT.get(field.name, ()), flag(field.name), **options)
 
 
-def add_inert_flags(parser: argparse.ArgumentParser, but: str = "") -> None:
+def add_inert_flags(parser: argparse.ArgumentParser) -> None:
     for name in inert.SWITCHES:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    for name in inert.VALUES.keys() - {but}:
+    for name in inert.VALUES:
         parser.add_argument(flag(name), help=argparse.SUPPRESS)
 
 

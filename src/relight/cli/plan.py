@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Struct
 
-from relight.cli.flags import add_flags, add_inert_flags, at_least, settings_from
+from relight.cli.flags import add_flags, add_inert_flags, settings_from
 from relight.config.settings import SIZE, AccessSettings, EngineSettings, ServerSettings, build_settings, flag
 from relight.units import format_bytes
 
@@ -27,11 +27,8 @@ class PlanSettings(Struct, frozen=True, kw_only=True):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [--memory SIZE] [flags of serve]"
-    add_inert_flags(parser, but="tensor_parallel_size")
+    add_inert_flags(parser)
     add_flags(parser, PlanSettings)
-    parser.add_argument(
-        "-tp", "--tensor-parallel-size", type=at_least(1), default=1, metavar="N", help="devices that share each layer"
-    )
     for kind in (EngineSettings, ServerSettings, AccessSettings):
         add_flags(parser, kind)
 
@@ -40,36 +37,33 @@ def run(values: Mapping[str, Any]) -> int:
     from relight.engine.plan import Planner
     from relight.front.model_files import locate_config, locate_draft
 
-    ranks = values["tensor_parallel_size"]
-    settings = settings_from({**values, "tensor_parallel_size": None}, EngineSettings)
+    settings = settings_from(values, EngineSettings)
     memory = build_settings(PlanSettings, {"memory": values.get("memory")}).memory
     path, config = locate_config(settings)
     planner = Planner(settings, path, config, memory, locate_draft(settings, config, weights=False))
-    plan = planner.plan(ranks)
-    print(f"{settings.model}" + f", on each of {ranks} devices" * (ranks > 1))
+    plan = planner.plan()
+    print(f"{settings.model}" + f", on each of {plan.devices} devices" * (plan.devices > 1))
     for name, value in _rows(plan, settings, stated=memory is not None).items():
         print(f"  {name:<13}{value}")
     remedies = []
     if not plan.fits_whole:
         print("", *plan.notes, sep="\n")
-        remedies = planner.remedies(ranks)
+        remedies = planner.remedies()
         print("These would fit more:" if remedies else "No other flag makes more of it fit.")
         for remedy in remedies:
             print(f"  {_flags(remedy)}: a context of {remedy.context:,} tokens")
-    if ranks > 1 or any("tensor_parallel_size" in each.changes for each in remedies):
-        print("\nrelight can plan for several devices, but serves on only one.")
     return 0 if plan.capacity else 1
 
 
 def _rows(plan: "MemoryPlan", settings: EngineSettings, *, stated: bool) -> dict[str, str]:
-    sizes, capacity = plan.sizes, plan.capacity
+    capacity = plan.capacity
     rows = {
         "Memory": format_bytes(plan.available) + " free" * (not stated),
-        "Weights": format_bytes(sizes.layout.size),
-        **({"Adapters": f"up to {format_bytes(sizes.adapter_bytes)}"} if sizes.adapter_bytes else {}),
+        "Weights": format_bytes(plan.weight_bytes),
+        **({"Adapters": f"up to {format_bytes(plan.adapter_bytes)}"} if plan.adapter_bytes else {}),
         **({"Draft model": f"up to {format_bytes(plan.draft_bytes)}"} if plan.draft_bytes else {}),
         "Buffers": format_bytes(plan.working_bytes),
-        "KV a token": f"{format_bytes(sizes.block_bytes / settings.block_size)} ({sizes.kv.dtype})",
+        "KV a token": f"{format_bytes(plan.block_bytes / settings.block_size)} ({plan.kv_dtype})",
     }
     if capacity:
         lengths = dict.fromkeys([capacity.max_model_len, min(_TYPICAL_TOKENS, capacity.max_model_len)])
@@ -77,7 +71,7 @@ def _rows(plan: "MemoryPlan", settings: EngineSettings, *, stated: bool) -> dict
             each: min(capacity.blocks // -(-each // settings.block_size), capacity.max_sequences) for each in lengths
         }
         tokens = capacity.blocks * settings.block_size
-        rows["KV cache"] = f"up to {format_bytes(capacity.blocks * sizes.block_bytes)}, which holds {tokens:,} tokens"
+        rows["KV cache"] = f"up to {format_bytes(capacity.blocks * plan.block_bytes)}, which holds {tokens:,} tokens"
         rows["Context"] = f"{capacity.max_model_len:,} tokens"
         rows["Concurrency"] = ", or ".join(f"{count:,} of {length:,} tokens" for length, count in fitting.items())
     return rows

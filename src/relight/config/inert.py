@@ -4,7 +4,6 @@ from relight.errors import StartupError
 
 # These are on or off, and relight behaves the same either way.
 SWITCHES = (
-    "disable_custom_all_reduce",
     "disable_log_stats",
     "enable_auto_tool_choice",
     "enable_prompt_tokens_details",
@@ -17,16 +16,13 @@ VALUES: dict[str, tuple[str, ...]] = {
     "chat_template_content_format": ("auto", "string"),
     "convert": ("auto", "none"),
     "cpu_offload_gb": (),
-    "data_parallel_size": ("1",),
     "guided_decoding_backend": (),
     "lora_dtype": (),
     "max_cpu_loras": (),
-    "pipeline_parallel_size": ("1",),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs", "priority"),
     "swap_space": (),
     "task": ("auto", "generate"),
-    "tensor_parallel_size": ("1",),
     "tokenizer_mode": ("auto", "hf"),
 }
 # These are taken only when they ask for nothing.

@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from relight.config.encoding import ALL_ROUNDINGS, Arithmetic
+from relight.config.encoding import ALL_ROUNDINGS, Arithmetic, Float
 from relight.config.inert import is_inert
 from relight.config.speculation import Speculation, read_speculation
 from relight.errors import StartupError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_RANKS = Meta(ge=1, le=256)
 SIZE = {"size": True}  # marks the settings that also take 32k or 4G
 _JSON = {"json": True}  # and those that also take JSON text
 
@@ -115,8 +116,20 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = False
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(description="CPU threads for the kernels (default: the physical cores that this process may use)"),
+        Meta(description="CPU threads for each rank's kernels (default: its share of the physical cores)"),
     ] = None
+    tensor_parallel_size: Annotated[int, _RANKS, Meta(description="ranks that share each layer")] = 1
+    pipeline_parallel_size: Annotated[int, _RANKS, Meta(description="stages that share the layers")] = 1
+    data_parallel_size: Annotated[int, _RANKS, Meta(description="replicas of the whole model, behind one port")] = 1
+    enable_expert_parallel: Annotated[
+        bool, Meta(description="give each rank whole experts, rather than a slice of every one")
+    ] = False
+    disable_custom_all_reduce: Annotated[
+        bool, Meta(description="join CPU ranks on one host through torch.distributed, rather than shared memory")
+    ] = False
+    distributed_executor_backend: Annotated[
+        Literal["mp", "uni", "ray"], Meta(description="ray places the ranks on a Ray cluster; the others, on this host")
+    ] = "mp"
     max_restarts: Annotated[
         int, Meta(description="engine restarts in a row, with no progress between them, before giving up", ge=0)
     ] = 5
@@ -138,6 +151,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     def roundings(self) -> frozenset[Arithmetic]:
         """How products may round their inputs."""
         return frozenset() if self.dtype in ("float", "float32") else ALL_ROUNDINGS
+
+    @property
+    def widest_floats(self) -> Float:
+        """What codes become if they can't stay codes."""
+        return "float16" if self.roundings else "float32"
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

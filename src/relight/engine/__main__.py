@@ -11,19 +11,23 @@ import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 from typing import NoReturn
 
 from relight.engine.channel import Channel
 from relight.engine.lifeline import die_with_front
-from relight.errors import StartupError
-from relight.messages import OUT_OF_MEMORY_STATUS, Launch, StartupFailed
+from relight.errors import LostRankError, StartupError
+from relight.messages import LOST_RANK_STATUS, OUT_OF_MEMORY_STATUS, Launch, StartupFailed
+
+_LOST_RANK_SECONDS = 2  # for the front to hear first of the rank that is at fault, and to end this one
 
 
 def main(channel_descriptor: int, keeper_descriptor: int, lifeline: int, spare_for: str = "") -> NoReturn:
     _prepare_process(lifeline)
     from relight.backends.choose import import_ahead
     from relight.engine.loop import EngineLoop
+    from relight.engine.ranks.follower import Follower
     from relight.engine.segments import Keeper
     from relight.engine.startup import build_engine
 
@@ -33,13 +37,16 @@ def main(channel_descriptor: int, keeper_descriptor: int, lifeline: int, spare_f
         raise TypeError("An engine's first message must be a Launch.")
     try:
         keeper = Keeper(launch.segments, socket.socket(fileno=keeper_descriptor))
-        scheduler, runner, speculator, ready, overlap = build_engine(launch, keeper, channel.send)
+        descriptors = [channel.descriptors.popleft() for _ in range(len(channel.descriptors))]
+        engine = build_engine(launch, keeper, channel.send, descriptors)
     except StartupError as error:
         channel.send(StartupFailed(str(error)))
         os._exit(1)
     gc.freeze()  # what exists now is never garbage, so later collections needn't walk it
-    channel.send(ready)
-    loop = EngineLoop(channel, scheduler, runner, speculator=speculator, overlap=overlap)
+    channel.send(engine.ready)
+    if isinstance(engine, Follower):
+        engine.follow(channel)
+    loop = EngineLoop(channel, engine.scheduler, engine.runner, speculator=engine.speculator, overlap=engine.overlap)
     while True:
         loop.turn()
 
@@ -62,6 +69,8 @@ def _prepare_process(lifeline: int) -> None:
 
 def _die(error: Exception) -> NoReturn:
     """Prints an exception the way that faulthandler prints a signal, so that the front reads only one form."""
+    if lost_rank := isinstance(error, LostRankError):
+        time.sleep(_LOST_RANK_SECONDS)
     lines, trace = [], error.__traceback__
     while trace:
         code = trace.tb_frame.f_code
@@ -70,7 +79,7 @@ def _die(error: Exception) -> NoReturn:
     summary = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
     print(f"Fatal Python error: {summary[:500]}", *reversed(lines), sep="\n", file=sys.stderr, flush=True)
     out_of_memory = isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.ENOMEM, errno.ENOSPC)
-    os._exit(OUT_OF_MEMORY_STATUS if out_of_memory else 1)
+    os._exit(OUT_OF_MEMORY_STATUS if out_of_memory else LOST_RANK_STATUS if lost_rank else 1)
 
 
 if __name__ == "__main__":

@@ -22,10 +22,11 @@ class Adapters:
             self._executor.set_adapter(slot, {})
             del self._installed[slot]
 
-    def install(self, slot: int, digest: str) -> None:
-        """An adapter is packed only while it has a slot."""
-        if self._installed.get(slot) != digest:
-            adapter, stored = self._known[digest]
-            self._executor.set_adapter(slot, {})
-            self._executor.set_adapter(slot, self._pack(adapter.modules, stored))
-            self._installed[slot] = digest
+    def install(self, digests: dict[int, str]) -> None:
+        """By their slots. An adapter is packed only while it has one."""
+        for slot, digest in digests.items():
+            if self._installed.get(slot) != digest:
+                adapter, stored = self._known[digest]
+                self._executor.set_adapter(slot, {})
+                self._executor.set_adapter(slot, self._pack(adapter.modules, stored))
+                self._installed[slot] = digest

@@ -1,7 +1,8 @@
 """Who holds which KV block, and which prefix each full block stands for."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from relight.engine.kv_store import BlockStore
 
@@ -29,19 +30,15 @@ class BlockPool:
 
     def find(self, prefixes: Sequence[bytes]) -> list[int]:
         """The cached blocks for the longest leading run of these prefix hashes."""
-        found = []
-        for prefix in prefixes:
-            block = self._block_of.get(prefix)
-            if block is None:
-                break
-            if block in self._unverified:
-                self._unverified.remove(block)
-                if not self._store.verify(block):
-                    self._evict(block)
-                    self._empty.append(block)
-                    break
-            found.append(block)
-        return found
+        found = [self._block_of[prefix] for prefix in takewhile(self._block_of.__contains__, prefixes)]
+        if not (doubtful := self._unverified.intersection(found)):
+            return found
+        self._unverified -= doubtful
+        self.withdraw(unsound := self._store.unsound(list(doubtful)))
+        for block in sorted(filter(self._idle.__contains__, unsound)):
+            del self._idle[block]
+            self._empty.append(block)
+        return list(takewhile(lambda block: block not in unsound, found))
 
     def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
@@ -65,12 +62,15 @@ class BlockPool:
     def publish(self, block: int, prefix: bytes) -> None:
         if prefix not in self._block_of and self._store.publish(block, prefix):
             self._block_of[prefix], self._prefix_of[block] = block, prefix
+            if self._store.confirms_late:
+                self._unverified.add(block)
 
-    def withdraw(self, blocks: Sequence[int]) -> None:
-        """No further sequence will find these held blocks."""
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """No further sequence will find these blocks."""
         for block in blocks:
             if block in self._prefix_of:
                 del self._block_of[self._prefix_of.pop(block)]
+                self._unverified.discard(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first: a block is of no use once an earlier one of its prefix is evicted.
@@ -83,5 +83,5 @@ class BlockPool:
                     self._empty.append(block)
 
     def _evict(self, block: int) -> None:
-        del self._idle[block], self._block_of[self._prefix_of.pop(block)]
-        self._unverified.discard(block)
+        del self._idle[block]
+        self.withdraw([block])

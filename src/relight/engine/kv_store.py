@@ -7,6 +7,7 @@ Each block is a header and then the back end's data:
 The checksum covers the hash and the data. It is written last and cleared first, and zero means no entry.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -29,10 +30,13 @@ _EXPONENT_BITS: dict[Dtype, np.integer] = {
 class BlockStore(Protocol):
     """What the block pool needs of the memory behind it."""
 
+    confirms_late: bool  # `publish` can't tell for sure, so a block must be verified before its first use
+
     def inherited(self) -> list[bytes | None]:
         """For each block that an earlier engine backed, the prefix hash that it claims to hold."""
 
-    def verify(self, block: int) -> bool: ...
+    def unsound(self, blocks: Sequence[int]) -> set[int]:
+        """Those of these published blocks that don't hold what they claim to."""
 
     def prepare(self, block: int) -> None:
         """The block is about to be written."""
@@ -42,6 +46,8 @@ class BlockStore(Protocol):
 
 
 class SharedKvStore:
+    confirms_late = False
+
     def __init__(self, segment: Segment, blocks: int, block_bytes: int, dtype: Dtype) -> None:
         self._segment, self._exponent = segment, _EXPONENT_BITS.get(dtype)
         self._stride = HEADER_BYTES + block_bytes
@@ -54,8 +60,8 @@ class SharedKvStore:
         headers = self._blocks[: self._backed, :HEADER_BYTES].copy()
         return [header[_HASH].tobytes() if any(header[_CHECKSUM].data) else None for header in headers]
 
-    def verify(self, block: int) -> bool:
-        return self._blocks[block, _CHECKSUM].tobytes() == self._checksum(block)
+    def unsound(self, blocks: Sequence[int]) -> set[int]:
+        return {block for block in blocks if self._blocks[block, _CHECKSUM].tobytes() != self._checksum(block)}
 
     def prepare(self, block: int) -> None:
         if block >= self._backed:
@@ -83,11 +89,13 @@ class SharedKvStore:
 class DeviceKvStore:
     """For a pool on an accelerator, which the back end allocates whole and which dies with the engine."""
 
+    confirms_late = False
+
     def inherited(self) -> list[bytes | None]:
         return []
 
-    def verify(self, block: int) -> bool:
-        return True
+    def unsound(self, blocks: Sequence[int]) -> set[int]:
+        return set()
 
     def prepare(self, block: int) -> None:
         pass

@@ -8,6 +8,7 @@ from relight.backends.interface import Backend, Packed
 from relight.backends.ops import Weight
 from relight.config.encoding import Encoding
 from relight.config.model.shape import ModelConfig
+from relight.config.parallel import Place
 from relight.config.settings import EngineSettings
 from relight.engine.segments import Keeper, Segment
 from relight.engine.sizing import measure
@@ -16,9 +17,14 @@ from relight.messages import Loading
 from relight.models import build_model
 from relight.units import format_bytes
 from relight.weights.choose import choose_encodings, read_sources
+from relight.weights.slices import slice_sources
 from relight.weights.source import Source
 
 Report = Callable[[Loading], None]
+_WIDENED = (
+    "Some quantized matrices can't be cut between their groups, so they are held as {}, which takes more memory. "
+    "--pipeline-parallel-size cuts no matrix."
+)
 
 
 class Weights:
@@ -33,17 +39,24 @@ class Weights:
         backend: Backend,
         keeper: Keeper,
         kept_encodings: list[list[Encoding]] | None,
+        place: Place | None = None,
     ) -> None:
-        self._key, self._keeper, model = key, keeper, build_model(config)
+        self._key, self._keeper, model = key, keeper, build_model(config, place)
         self._sources: dict[Weight, list[Source]] = {}
+        self.notes: list[str] = []
         if keeper.find(key) and kept_encodings:
             self.encodings = kept_encodings
         else:
-            self._sources = read_sources(model, Path(path), config, dummy=settings.load_format == "dummy")
+            split = place and place.ranks > 1
+            whole = build_model(config) if split else model
+            self._sources = read_sources(whole, Path(path), config, dummy=settings.load_format == "dummy")
+            if split:
+                self._sources, widened = slice_sources(self._sources, model.weights, settings.widest_floats)
+                self.notes = [_WIDENED.format(settings.widest_floats)] * widened
             self.encodings = choose_encodings(
                 self._sources, settings.quantization, settings.roundings & backend.roundings
             )
-        self.sizes = measure(settings, config, model, self.encodings, backend)
+        self.sizes = measure(settings, model.config, model, self.encodings, backend)
 
     def load(self, report: Report, threads: int) -> Packed:
         layout = self.sizes.layout

@@ -1,6 +1,7 @@
 """The engine's main loop."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,6 +44,13 @@ class _InFlight(NamedTuple):
     started: float
 
 
+class _InPipeline(NamedTuple):
+    plan: Plan
+    named: Load  # to the front, without the guesses
+    load: Load
+    started: float
+
+
 class EngineLoop:
     def __init__(
         self,
@@ -59,27 +67,37 @@ class EngineLoop:
         self._grammars, self._speculator = Grammars(), speculator
         self._overlap = overlap
         self._in_flight: _InFlight | None = None
+        self._pipeline: deque[_InPipeline] = deque()
 
     def turn(self) -> None:
         """Takes in what the front has sent, and runs one step if there is work."""
-        scheduler, grammars = self._scheduler, self._grammars
+        grammars = self._grammars
         if not self._busy:
             self._channel.send(Idle(compiling=grammars.busy))
-        for message in self._channel.receive(timeout=0 if self._busy or grammars.busy else IDLE_SECONDS):
+        messages = self._channel.receive(timeout=0 if self._busy or grammars.busy else IDLE_SECONDS)
+        if not (messages or self._busy or grammars.busy) and self._runner.followers:
+            self._runner.followers.call_roll()
+        for message in messages:
             self._handle(message)
         if grammars.busy:
             for request, compiled in grammars.finished(timeout=0 if self._busy else _COMPILING_SECONDS):
                 self._admit(request, compiled)
-        if plan := scheduler.plan():
-            self._channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
         if self._overlap:
-            self._step_ahead(plan)
-        elif plan:
-            self._channel.hold(self._step(plan))
+            self._step_ahead(self._plan())
+            return
+        while len(self._pipeline) < self._scheduler.config.stages and (plan := self._plan()):
+            self._start(plan)
+        if self._pipeline:
+            self._finish_oldest()
 
     @property
     def _busy(self) -> bool:
-        return self._scheduler.has_work or self._in_flight is not None
+        return self._scheduler.has_work or self._in_flight is not None or bool(self._pipeline)
+
+    def _plan(self) -> Plan:
+        if plan := self._scheduler.plan():
+            self._channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
+        return plan
 
     def _step_ahead(self, plan: Plan) -> None:
         """The plan may be empty. Its forward pass keeps the device busy while the step before is read."""
@@ -96,11 +114,17 @@ class EngineLoop:
             self._channel.send(StepDone(outputs, seconds))
         self._in_flight = _InFlight(plan, self._runner.start_sampling(plan), started) if plan else None
 
-    def _step(self, plan: Plan) -> StepDone:
+    def _start(self, plan: Plan) -> None:
         named = load = Load.of(plan)
         if self._speculator and self._speculator.extend(plan):
             load = Load.of(plan)
-        started = self._clock()
+        self._pipeline.append(_InPipeline(plan, named, load, self._clock()))
+        self._runner.start(plan)
+
+    def _finish_oldest(self) -> None:
+        """Runs the last stage, which is usually the only one."""
+        plan, named, load, started = self._pipeline.popleft()
+        self._channel.flush()
         self._runner.forward(plan)
         outputs = self._scheduler.commit(plan, self._runner.sample(plan))
         seconds = self._clock() - started
@@ -108,7 +132,7 @@ class EngineLoop:
             costs.observe(load, seconds)
             if load != named:  # or the front would take guessing for a slowdown
                 seconds *= costs.seconds(named) / costs.seconds(load)
-        return StepDone(outputs, seconds)
+        self._channel.hold(StepDone(outputs, seconds))
 
     def _handle(self, message: ToEngine) -> None:
         match message:
@@ -123,8 +147,14 @@ class EngineLoop:
                 self._grammars.load(message)
             case AddAdapter():
                 self._runner.adapters.add(message, Segment(self._channel.descriptors.popleft()))
+                if self._runner.followers:
+                    self._runner.followers.add_adapter()
             case DropAdapter():
+                while self._pipeline:  # a sequence that has been aborted may still be on its way with this adapter
+                    self._finish_oldest()
                 self._runner.adapters.drop(message.digest)
+                if self._runner.followers:
+                    self._runner.followers.drop_adapter(message)
             case Rerun():
                 rerun(message, self._channel, self._scheduler, self._runner, self._grammars)
                 raise SystemExit

@@ -1,6 +1,7 @@
 """Turns a plan into calls on an executor, and their results into one output for each chunk."""
 
 from array import array
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
 
@@ -10,6 +11,7 @@ from relight.backends.interface import Executor
 from relight.backends.sampling import NO_IDS, NOT_FINITE, SampleRow, ScoreRow
 from relight.backends.step import BASE_MODEL, Step, sample_reference
 from relight.engine.adapters import Adapters
+from relight.engine.ranks.leader import Followers
 from relight.engine.sample_rows import sample_row
 from relight.engine.sequence import Chunk, Plan
 from relight.errors import ConstraintError
@@ -47,15 +49,31 @@ def describe_step(plan: Plan, block_size: int) -> Step:
 
 
 class Runner:
-    def __init__(self, executor: Executor, block_size: int, adapters: Adapters) -> None:
-        self.executor, self._block_size, self.adapters = executor, block_size, adapters
+    def __init__(
+        self, executor: Executor, block_size: int, adapters: Adapters, followers: Followers | None = None
+    ) -> None:
+        self.executor, self._block_size, self.adapters, self.followers = executor, block_size, adapters, followers
+        self._started: deque[tuple[Step, dict[int, str]]] = deque()
+
+    def start(self, plan: Plan) -> None:
+        """Sends it into the pipeline's earlier stages. `forward` must then get the plans in the same order."""
+        adapters = {
+            each.adapter_slot: each.sequence.decoding.adapter for each in plan if each.adapter_slot != BASE_MODEL
+        }
+        self._started.append((describe_step(plan, self._block_size), adapters))
+        if self.followers:
+            self.followers.start(*self._started[-1])
 
     def forward(self, plan: Plan) -> None:
         """May run before the previous step is committed."""
-        for chunk in plan:
-            if chunk.adapter_slot != BASE_MODEL:
-                self.adapters.install(chunk.adapter_slot, chunk.sequence.decoding.adapter)
-        self.executor.forward(describe_step(plan, self._block_size))
+        if not self._started:
+            self.start(plan)
+        step, adapters = self._started.popleft()
+        if self.followers:
+            self.followers.join(step, adapters)
+        if adapters:
+            self.adapters.install(adapters)
+        self.executor.forward(step)
 
     def sample(self, plan: Plan) -> list[SequenceOutput]:
         return self.start_sampling(plan)()

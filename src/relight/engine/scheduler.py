@@ -1,6 +1,7 @@
 """Decides what each step runs. It does no I/O.
 
-`plan` and `commit` are separate, and the next step may be planned before the last one is committed.
+`plan` and `commit` are separate, and the next step may be planned before the last one is committed. It then refers to
+that step's samples. In a pipeline it can't, as the first stage doesn't have them, and it takes other sequences instead.
 """
 
 from collections import OrderedDict
@@ -27,6 +28,7 @@ class SchedulerConfig:
     prefix_caching: bool = True
     chunked_prefill: bool = True
     adapter_slots: int = 0
+    stages: int = 1
 
 
 @dataclass(slots=True)
@@ -65,14 +67,15 @@ class Scheduler:
             return []
         budget = _Budget(self.config.max_tokens, self.config.max_logit_rows)
         plan: Plan = []
-        for sequence in sorted(self._running.values(), key=_turn):
+        running = sorted(self._running.values(), key=_turn)
+        for sequence in self._for_one_stage(running) if self.config.stages > 1 else running:
             self._take_chunk(sequence, budget, plan)
         self._admit(budget, plan)
         self._steps_in_flight += bool(plan)
         return plan
 
     def add_guesses(self, chunk: Chunk, token_ids: list[int]) -> None:
-        """Takes as many as there are blocks to spare for. No other step may be in flight."""
+        """Takes as many as there are blocks to spare for. No step in flight may refer to its sample."""
         blocks, size = chunk.sequence.blocks, self.config.block_size
         while len(blocks) * size < chunk.end + len(token_ids) and self.pool.available > len(self._running):
             blocks.append(self.pool.allocate())
@@ -97,6 +100,12 @@ class Scheduler:
             if result.token_ids or result.prompt_scores or result.finish_reason or result.error is not None:
                 news.append(result)
         return news
+
+    def _for_one_stage(self, running: list[Sequence]) -> list[Sequence]:
+        """Only a share of the decoding sequences, so that every stage has a batch to work on."""
+        free = [sequence for sequence in running if sequence.pending_sample is None]
+        decoding = sum(not _turn(sequence)[0] for sequence in free)
+        return free[: min(decoding, -(-len(running) // self.config.stages))] + free[decoding:]
 
     def _make_room(self) -> bool:
         """Gives each running sequence the blocks for its next token, preempting the youngest of the least urgent."""

@@ -29,6 +29,10 @@ class Sequence:
         self._prefixes: list[bytes] = []
 
     @property
+    def is_running(self) -> bool:
+        return bool(self.blocks)
+
+    @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 

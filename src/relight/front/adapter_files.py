@@ -2,14 +2,11 @@
 
 import hashlib
 import math
-import os
 import re
-import sys
-import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 import safetensors
@@ -20,6 +17,7 @@ from relight.config.files import read_json
 from relight.config.model.families import Family
 from relight.errors import StartupError
 from relight.front import hub
+from relight.front.children import anonymous_file
 from relight.messages import AdapterMatrix, AdapterModule, AddAdapter
 from relight.units import format_bytes
 
@@ -58,7 +56,7 @@ class Adapter:
         folder = hub.local_path(location) or hub.fetch_adapter(location, [_CONFIG, _WEIGHTS])
         config, tensors = _read_config(folder / _CONFIG), _read_tensors(folder / _WEIGHTS)
         self.location = location
-        self._file = _anonymous_file()
+        self._file = anonymous_file("adapter")
         weakref.finalize(self, self._file.close)
         self._hash = hashlib.sha256()
         modules = {}
@@ -97,10 +95,6 @@ class Adapter:
         self._file.write(data := tensor.pop("data"))
         self._hash.update(data)
         return AdapterMatrix(FLOATS[tensor["dtype"]], tensor["shape"][0], tensor["shape"][1], offset)
-
-
-def _anonymous_file() -> IO[bytes]:
-    return os.fdopen(os.memfd_create("relight-adapter"), "w+b") if sys.platform == "linux" else tempfile.TemporaryFile()
 
 
 def _read_config(path: Path) -> _Config:

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import tempfile
 from contextlib import ExitStack
+from typing import IO
 
 _held: set[int] = set()
 
@@ -24,6 +26,13 @@ def new_lifeline(ours: ExitStack, theirs: ExitStack) -> int:
     ours.callback(os.close, writer)
     ours.callback(_held.discard, writer)
     return reader
+
+
+def anonymous_file(label: str) -> IO[bytes]:
+    """Memory to hand to a child."""
+    return (
+        os.fdopen(os.memfd_create(f"relight-{label}"), "w+b") if sys.platform == "linux" else tempfile.TemporaryFile()
+    )
 
 
 def child_environment() -> dict[str, str]:

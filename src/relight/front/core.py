@@ -4,30 +4,26 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 
 import msgspec
 
 from relight.config.settings import EngineSettings
 from relight.errors import RelightError, UnavailableError
-from relight.front import crash_report
 from relight.front.adapters import Adapters
 from relight.front.beams import BeamSearch
 from relight.front.choices import sample_choices
 from relight.front.generation import Generation
 from relight.front.grammar_checker import GrammarChecker
 from relight.front.intake import Intake, grammar_param
-from relight.front.launcher import Launcher
 from relight.front.model_files import ModelFiles
 from relight.front.progress import progress_bar
 from relight.front.prompts import Prompter
-from relight.front.recovery.incident import Incident
-from relight.front.recovery.supervisor import Supervisor
-from relight.front.recovery.watchdog import step_sizer
+from relight.front.ranks.launcher import Launcher, choose_hosts
+from relight.front.recovery.router import Router
+from relight.front.replica import Replica
 from relight.front.request import Job, Request
 from relight.front.vocabulary import build_vocabulary
-from relight.messages import Admit, Loading, Ready, ToEngine, ToFront
+from relight.messages import Loading, Ready, Vocabulary
 from relight.text.chat_template import ChatTemplate, load_chat_template
 from relight.text.tokenizer import Tokenizer
 
@@ -36,26 +32,31 @@ _TICK_SECONDS = 0.25
 
 
 class Front:
-    """Creating it starts the engine; `intake` and `engine` exist once `wait_until_ready` has returned."""
+    """`wait_until_ready` starts the engines. `intake` and `engine` exist once it has returned."""
 
     intake: Intake
-    engine: Ready
 
     def __init__(self, settings: EngineSettings, files: ModelFiles) -> None:
         self._settings, self._files = settings, files
         self._loop = asyncio.get_running_loop()
-        self._launcher = Launcher(settings, files)
-        self.kill, self.activity = self._launcher.kill, self._launcher.activity
+        self._hosts = choose_hosts(settings)
         self._grammars = GrammarChecker(lambda: build_vocabulary(files, self.intake.tokenizer))
-        self.adapters = Adapters(settings, files.config, self._launcher)
-        self._engine_has_vocabulary = False
+        self.adapters = Adapters(settings, files.config, self._drop_adapter)
+        self.router = Router(time.monotonic)
+        self.replicas: list[Replica] = []
+        self._unstarted = settings.data_parallel_size
         self._on_loading: Callable[[int, int], None] = lambda done, total: None
         self._settled = asyncio.Event()  # the start has succeeded or failed
         self.given_up: asyncio.Future[RelightError] = self._loop.create_future()
-        self.supervisor = Supervisor(self, time.monotonic, step_sizer(files.config), settings.max_restarts)
         self._tick()
 
+    @property
+    def engine(self) -> Ready:
+        return self.replicas[0].engine
+
     async def wait_until_ready(self) -> None:
+        await self._hosts.open()
+        self._add_replica()
         await asyncio.sleep(0)  # lets the launch message go out
         with progress_bar("Loading weights", in_bytes=True) as self._on_loading:
             tokenizer, template = await asyncio.to_thread(self._load_text)
@@ -63,7 +64,8 @@ class Front:
         self._on_loading = lambda done, total: None
         if self.given_up.done():
             raise self.given_up.result()
-        self._log_notes()
+        for note in self.engine.notes:
+            log.warning("%s", note)
         self.adapters.adaptable = self.engine.adaptable
         max_model_len = self.engine.precedent.capacity.max_model_len
         prompter = Prompter(tokenizer, template, self._files.config.vocab_size, max_model_len)
@@ -79,11 +81,11 @@ class Front:
 
     def generate(self, request: Request, jobs: list[Job]) -> Generation:
         """Starts n choices for each job, or none if any is refused. Their grammars must have been checked."""
-        if self.supervisor.failure:
-            raise self.supervisor.failure.with_traceback(None)
+        if self.router.failure:
+            raise self.router.failure.with_traceback(None)
         for job in jobs:
-            self.supervisor.quarantine.check(job.fingerprint)
-        generation = Generation(request, jobs, self.supervisor, self.intake.tokenizer)
+            self.router.quarantine.check(job.fingerprint)
+        generation = Generation(request, jobs, self.router, self.intake.tokenizer)
         for index, job in enumerate(jobs):
             if request.beam_length_penalty is None:
                 sample_choices(generation, job, index * request.params.n)
@@ -93,72 +95,51 @@ class Front:
 
     def close(self) -> None:
         self._timer.cancel()
-        self.supervisor.end(UnavailableError("relight shut down before this request was finished."))
-        self._launcher.close()
+        self.router.end(UnavailableError("relight shut down before this request was finished."))
+        self._hosts.close()
         self._grammars.close()
         self.on_given_up(UnavailableError("relight has been shut down."))
 
-    # The supervisor's host.
+    # The replicas' owner.
 
-    def launch(self, generation: int, *, wipe_cache: bool, shrink: bool) -> None:
-        on_message, on_death = partial(self._on_message, generation), partial(self.supervisor.on_death, generation)
-        self._launcher.launch(on_message, on_death, wipe_cache=wipe_cache, shrink=shrink)
-        self._engine_has_vocabulary = False
-        self.adapters.on_new_engine()
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        return self._grammars.vocabulary
 
-    def send(self, message: ToEngine) -> None:
-        needs_vocabulary = isinstance(message, Admit) and message.decoding.grammar and not self._engine_has_vocabulary
-        if needs_vocabulary and self._grammars.vocabulary:
-            self._launcher.send(self._grammars.vocabulary)
-            self._engine_has_vocabulary = True
-        if isinstance(message, Admit) and message.decoding.adapter:
-            self.adapters.provide(message.decoding.adapter)
-        self._launcher.send(message)
-
-    def report(self, incident: Incident) -> None:
-        report = crash_report.build_report(
-            incident, self._settings, self.engine.kernels, self.engine.precedent.capacity
-        )
-        path = crash_report.new_report_path(self._settings)
-        log.error("%s", crash_report.log_entry(report, path))
-        self._loop.run_in_executor(None, _save, report, path)  # a slow disk must not hold up the recovery
-
-    def warn(self, text: str) -> None:
-        log.warning("%s", text)
+    def on_loading(self, progress: Loading) -> None:
+        self._on_loading(progress.done_bytes, progress.total_bytes)
 
     def on_started(self) -> None:
-        self._settled.set()
+        """The first replica goes ahead, so that the others can take its plan and its weights."""
+        self._unstarted -= 1
+        while len(self.replicas) < self._settings.data_parallel_size:
+            self._add_replica()
+        if not self._unstarted:
+            self._settled.set()
 
     def on_given_up(self, error: RelightError) -> None:
+        self.router.end(UnavailableError(str(error)))
         if not self.given_up.done():
             self.given_up.set_result(error)
         self._settled.set()
 
-    def _on_message(self, generation: int, message: ToFront) -> None:
-        if isinstance(message, Loading):
-            self._on_loading(message.done_bytes, message.total_bytes)
-        elif isinstance(message, Ready):
-            self.engine = message
-            if self._settled.is_set():
-                log.info("Engine %d has taken over.", generation)
-                self._log_notes()
-        self.supervisor.on_message(generation, message)
+    def _add_replica(self) -> None:
+        index = len(self.replicas)
+        launcher = Launcher(self._settings, self._files, self._hosts.ranks(index))
+        if self.replicas:
+            launcher.precedents = self.replicas[0].launcher.precedents
+        self.replicas.append(replica := Replica(self, index, self._settings, self._files, launcher))
+        self.router.add(replica.supervisor)
+        replica.supervisor.tick()
 
-    def _log_notes(self) -> None:
-        for note in self.engine.notes:
-            self.warn(note)
+    def _drop_adapter(self, digest: str) -> None:
+        for replica in self.replicas:
+            replica.drop_adapter(digest)
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
-        self.supervisor.tick()
+        self.router.tick()
 
     def _load_text(self) -> tuple[Tokenizer, ChatTemplate | None]:
         tokenizer = Tokenizer(self._files.tokenizer)
         return tokenizer, load_chat_template(self._files.tokenizer, tokenizer, self._settings.chat_template)
-
-
-def _save(report: crash_report.CrashReport, path: Path) -> None:
-    try:
-        crash_report.write_report(report, path)
-    except OSError as error:
-        log.warning("The crash report could not be written (%s). Choose another --crash-report-dir.", error)

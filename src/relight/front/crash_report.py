@@ -41,6 +41,7 @@ class BatchItem(Struct, omit_defaults=True):
     tokens: Tokens | None = None
     adapter: str | None = None  # where it was loaded from
     second_start: int | None = None  # from here on, its positions were in a second step that was also in flight
+    later_starts: list[int] = []  # likewise for a pipeline's third step, and those after it
 
 
 class CrashReport(Struct):
@@ -60,9 +61,13 @@ class CrashReport(Struct):
     capacity: Capacity
     batch: list[BatchItem]
     held_requests: list[str]
+    replica: int | None = None
+    rank: int | None = None  # the one that failed first
 
 
-def build_report(incident: Incident, settings: EngineSettings, kernels: str, capacity: Capacity) -> CrashReport:
+def build_report(
+    incident: Incident, settings: EngineSettings, kernels: str, capacity: Capacity, replica: int | None
+) -> CrashReport:
     death = incident.death
     return CrashReport(
         format="relight-crash-report",
@@ -81,13 +86,17 @@ def build_report(incident: Incident, settings: EngineSettings, kernels: str, cap
         capacity=capacity,
         batch=[_batch_item(work, settings.crash_report_tokens) for work in incident.batch],
         held_requests=list(dict.fromkeys(entry.request_id for entry in incident.held)),
+        replica=replica,
+        rank=death.rank,
     )
 
 
 def _batch_item(work: Work, with_tokens: bool) -> BatchItem:
-    entry, start, end, second_start = work
+    entry, start, end, starts = work
     item = BatchItem(entry.request_id, entry.decoding.choice, len(entry.prompt_ids), len(entry.output_ids), start, end)
-    item.adapter, item.second_start = entry.adapter.location if entry.adapter else None, second_start
+    item.adapter = entry.adapter.location if entry.adapter else None
+    if starts:
+        item.second_start, *item.later_starts = starts
     if with_tokens:
         sampling = msgspec.structs.asdict(entry.decoding)
         item.tokens = Tokens(entry.prompt_ids, entry.output_ids[:], entry.prompt_scores_done, sampling)
@@ -106,12 +115,17 @@ def describe_place(operation: str | None, stack: list[str]) -> str:
     return " < ".join(map(str, places)) or "outside the model's forward pass"
 
 
+def engine_name(generation: int, replica: int | None, rank: int | None = None) -> str:
+    where = [f"{name} {number}" for name, number in (("replica", replica), ("rank", rank)) if number is not None]
+    return f"Engine {generation}" + f" ({', '.join(where)})" * bool(where)
+
+
 def log_entry(report: CrashReport, path: Path) -> str:
     batch = _first_few([f"{item.request_id} (tokens {item.start} to {item.end})" for item in report.batch])
     if not batch:
         batch = f"none, but it held {_first_few(report.held_requests)}" if report.held_requests else "none"
     return (
-        f"Engine {report.engine} failed: {report.cause}\n"
+        f"{engine_name(report.engine, report.replica, report.rank)} failed: {report.cause}\n"
         f"  Where:  {describe_place(report.operation, report.stack)}\n"
         f"  Batch:  {batch}\n"
         f"  Action: {', '.join(report.actions)}\n"

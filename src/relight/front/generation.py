@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from relight.errors import EngineError
 from relight.front.deltas import Delta
 from relight.front.recovery.journal import Entry
-from relight.front.recovery.supervisor import Supervisor
+from relight.front.recovery.router import Router
 from relight.front.request import Job, Prompt, Request
 from relight.messages import SequenceOutput
 from relight.text.tokenizer import Tokenizer
@@ -22,9 +22,9 @@ class CancelledError(Exception):
 
 
 class Generation:
-    def __init__(self, request: Request, jobs: list[Job], supervisor: Supervisor, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, jobs: list[Job], router: Router, tokenizer: Tokenizer) -> None:
         self.request, self.params, self.jobs, self.tokenizer = request, request.params, jobs, tokenizer
-        self._supervisor = supervisor
+        self._router = router
         self._entries: dict[Entry, None] = {}
         self._unread: list[Delta] = []
         self._unfinished = len(jobs) * self.params.n
@@ -49,7 +49,7 @@ class Generation:
     @property
     def waiting_among(self) -> int:
         """The length of the queue, if no engine has run any of this request yet."""
-        return 0 if any(entry.reached for entry in self._entries) else len(self._supervisor.journal.waiting)
+        return 0 if any(entry.reached for entry in self._entries) else self._router.waiting
 
     def prompt_of(self, delta: Delta) -> Prompt:
         return self.jobs[delta.index // self.params.n].prompt
@@ -88,11 +88,11 @@ class Generation:
         if not self._error:
             entry.paused, entry.adapter = self._paused, self.request.adapter
             self._entries[entry] = None
-            self._supervisor.submit(entry)
+            self._router.submit(entry)
 
     def withdraw(self, entry: Entry) -> None:
         self._entries.pop(entry, None)
-        self._supervisor.cancel([entry])
+        self._router.cancel([entry])
 
     def emit(self, delta: Delta) -> None:
         self._unread.append(delta)
@@ -105,12 +105,12 @@ class Generation:
         if self.running:
             self._error = error
             self._changed.set()
-            self._supervisor.cancel(list(self._entries))
+            self._router.cancel(list(self._entries))
 
     def _set_paused(self, paused: bool) -> None:
         if paused != self._paused:
             self._paused = paused
-            self._supervisor.set_paused(list(self._entries), paused)
+            self._router.set_paused(list(self._entries), paused)
 
 
 class Relay:

@@ -12,6 +12,7 @@ from relight.config.model.gguf import is_gguf, read_gguf
 from relight.config.model.gguf_config import defaults_from_gguf
 from relight.config.model.reading import read_model_config
 from relight.config.model.shape import ModelConfig
+from relight.config.parallel import Place, check_split
 from relight.config.settings import EngineSettings
 from relight.errors import StartupError
 from relight.front import hub
@@ -35,7 +36,7 @@ def locate_model(settings: EngineSettings) -> ModelFiles:
     name, wants_weights = settings.model, settings.load_format != "dummy"
 
     def check(path: Path) -> ModelConfig:
-        config = _read_config(path, settings)
+        check_split(config := _read_config(path, settings), Place.of(settings))
         if not (settings.tokenizer or is_gguf(path)):
             _check_tokenizer(name, path)
         return config

@@ -4,7 +4,8 @@ import asyncio
 import dataclasses
 import os
 import time
-from itertools import chain
+from collections import defaultdict
+from itertools import chain, pairwise
 
 import msgspec
 
@@ -13,8 +14,8 @@ from relight.config.model.shape import ModelConfig
 from relight.errors import RelightError, StartupError
 from relight.front.adapter_files import Adapter
 from relight.front.crash_report import CrashReport, decoding_of
-from relight.front.launcher import Launcher
 from relight.front.model_files import locate_model
+from relight.front.ranks.launcher import Launcher, choose_hosts
 from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Watchdog, step_sizer
 from relight.front.vocabulary import build_vocabulary
@@ -28,7 +29,8 @@ async def replay(report: CrashReport) -> Death | None:
         raise RelightError("The engine was not in a step when it failed, so the report has no batch to run.")
     if any(item.tokens is None for item in report.batch):
         raise RelightError("The report has no tokens. Serve with --crash-report-tokens to get reports that can be run.")
-    settings = msgspec.structs.replace(report.settings, speculative_config={})  # the step is run without guesses
+    # The step is run without guesses, and on one replica.
+    settings = msgspec.structs.replace(report.settings, speculative_config={}, data_parallel_size=1)
     if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":  # a graph would hide which kernel it is
         settings = msgspec.structs.replace(settings, enforce_eager=True)
     files = locate_model(settings)
@@ -36,8 +38,10 @@ async def replay(report: CrashReport) -> Death | None:
     constrained = any(admission.decoding.grammar for admission in request.admissions)
     vocabulary = build_vocabulary(files, Tokenizer(files.tokenizer)) if constrained else None
     adapters = _adapters(report, request, files.config)
-    launcher = Launcher(settings, files)
-    launcher.precedent = Precedent(report.capacity, encodings=[])  # with no weights kept, only the capacity is used
+    hosts = choose_hosts(settings)
+    launcher = Launcher(settings, files, hosts.ranks(0))
+    # With no weights kept, only the capacity is used.
+    launcher.precedents = [Precedent(report.capacity, encodings=[]) for _ in launcher.precedents]
     watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
     ended: asyncio.Future[Death] = asyncio.get_running_loop().create_future()
     running: list[tuple[int, int, int]] = []
@@ -61,14 +65,16 @@ async def replay(report: CrashReport) -> Death | None:
                 if running in request.steps:
                     results.append(message)
 
-    launcher.launch(on_message, ended.set_result)
     hang = None
     try:
+        await hosts.open()
+        watchdog.expect_start()
+        launcher.launch(on_message, ended.set_result)
         while not (await asyncio.wait([ended], timeout=0.25))[0]:
             if not hang and (hang := watchdog.check()):
                 launcher.kill()
     finally:
-        launcher.close()
+        hosts.close()
     death = ended.result()
     if death.refused:
         raise StartupError(death.cause)
@@ -91,7 +97,7 @@ def _adapters(report: CrashReport, request: Rerun, model: ModelConfig) -> list[A
 def _rerun(report: CrashReport, model: ModelConfig) -> Rerun:
     """A report is a file that anyone can edit, and the kernels trust their input."""
     admissions = []
-    steps: list[list[tuple[int, int, int]]] = [[], []]
+    steps: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for index, item in enumerate(report.batch):
         if item.tokens is None:
             continue
@@ -104,12 +110,13 @@ def _rerun(report: CrashReport, model: ModelConfig) -> Rerun:
             token_ids, decoding.stop_token_ids, decoding.logit_bias, decoding.logprob_token_ids, *decoding.bad_words
         )
         second = item.end if item.second_start is None else item.second_start
+        cuts = [item.start, second, *item.later_starts, item.end]
         known = len(token_ids) + (item.start < second == len(token_ids) and decoding.max_tokens > 0)  # with a sample
-        placed = 0 <= item.start <= second <= item.end <= known and item.start < item.end
+        placed = cuts == sorted(cuts) and 0 <= item.start < item.end <= known
         if not (placed and all(0 <= each < model.vocab_size for each in named)):
             raise RelightError(f"The report's tokens for {item.request_id} don't fit its positions or this model.")
         tokens = item.tokens
         admissions.append(Admit(index, tokens.prompt_ids, decoding, tokens.output_ids, tokens.prompt_scores_done))
-        for step, start, end in zip(steps, (item.start, second), (second, item.end), strict=True):
-            step += [(index, start, end)] * (start < end)
-    return Rerun(admissions, [step for step in steps if step])
+        for step, (start, end) in enumerate(pairwise(cuts)):
+            steps[step] += [(index, start, end)] * (start < end)
+    return Rerun(admissions, [step for step in steps.values() if step])

@@ -24,16 +24,16 @@ class Success(Struct):
 
 
 def endpoints(service: Service) -> list[Endpoint]:
-    supervisor = service.front.supervisor
+    router = service.front.router
 
     async def health(request: Request) -> Response:
         """It holds during a recovery, so that an orchestrator doesn't kill what is about to go on."""
-        if supervisor.failure:
-            raise UnavailableError(str(supervisor.failure))
+        if router.failure:
+            raise UnavailableError(str(router.failure))
         return Response()
 
     async def ready(request: Request) -> Response:
-        if reason := service.refusal() or (None if supervisor.ready else "The engine is recovering."):
+        if reason := service.refusal() or (None if router.ready else "The engine is recovering."):
             raise UnavailableError(str(reason))
         return Response()
 

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Awaitable
 
 from relight.config.lora import parse_lora_modules
+from relight.config.parallel import describe_layout
 from relight.config.settings import AccessSettings, EngineSettings, ServerSettings
 from relight.front.core import Front
 from relight.front.model_files import ModelFiles
@@ -64,7 +65,7 @@ async def serve(
             ends = (http.requests_finished(), stop.at_once.wait(), asyncio.shield(front.given_up))
             await _first_of(*ends, timeout=settings.shutdown_timeout)
         failure = front.given_up.result() if front.given_up.done() else None
-        if unfinished := len(front.supervisor.journal.live):
+        if unfinished := front.router.live:
             log.warning("Ending %d unfinished sequence(s).", unfinished)
         front.close()
         patience = max(deadline - loop.time(), _FLUSH_SECONDS)
@@ -93,6 +94,8 @@ async def _first_of(*waits: Awaitable[object], timeout: float | None = None) -> 
 def _log_summary(front: Front, settings: EngineSettings, url: str) -> None:
     ready, capacity = front.engine, front.engine.precedent.capacity
     log.info("Model: %s, %s of weights, on %s", settings.model, format_bytes(ready.weight_bytes), ready.kernels)
+    if layout := describe_layout(settings):
+        log.info("Ranks: %s", layout)
     log.info(
         f"Context: {capacity.max_model_len:,} tokens. "
         f"KV cache: up to {capacity.blocks * settings.block_size:,} tokens ({format_bytes(ready.kv_cache_bytes)})"

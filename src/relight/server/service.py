@@ -41,12 +41,12 @@ class Service:
 
     def refusal(self, *, accepted: bool = False) -> EngineError | None:
         """Why it takes no new work. Requests wait out a recovery, and one that was `accepted` outlasts a stop."""
-        supervisor, most = self.front.supervisor, self._settings.max_waiting_seqs
-        if supervisor.failure:
-            return UnavailableError(str(supervisor.failure))
+        router, most = self.front.router, self._settings.max_waiting_seqs
+        if router.failure:
+            return UnavailableError(str(router.failure))
         if self.draining and not accepted:
             return UnavailableError("The server is shutting down, and takes no new requests.")
-        if supervisor.queued >= most:
+        if router.queued >= most:
             return OverloadedError(f"The queue is full (--max-waiting-seqs is {most}). Try again soon.")
         return None
 

@@ -20,25 +20,31 @@ def adaptable_parts(weights: Sequence[Weight]) -> Iterator[tuple[Part, int]]:
 def pack_adapter(
     modules: dict[str, AdapterModule], stored: Bytes, weights: Sequence[Weight], backend: Backend
 ) -> Adapter:
-    """Where the model splits a module into parts, each gets the whole down matrix and its rows of the up matrix."""
+    """Where a module is split by outputs, each part gets the whole down matrix and its rows of the up matrix.
+
+    Where it is split by inputs, each gets its columns of the down matrix, and the sum over the ranks does the rest.
+    """
     sources: dict[Weight, list[Source]] = {}
 
-    def declare(name: str, matrix: AdapterMatrix, first: int, outputs: int) -> Weight:
-        weight = Weight((Part(name, outputs, first),), matrix.inputs)
+    def declare(name: str, matrix: AdapterMatrix, first: int, outputs: int, first_input: int, inputs: int) -> Weight:
+        weight = Weight((Part(name, outputs, first),), inputs)
         rows = np.frombuffer(stored, ARRAY_TYPES[matrix.dtype], matrix.outputs * matrix.inputs, matrix.offset)
-        rows = rows.reshape(matrix.outputs, matrix.inputs)[first:]
+        rows = rows.reshape(matrix.outputs, matrix.inputs)[first:, first_input : first_input + inputs]
         sources[weight] = [float_source(weight, matrix.dtype, lambda start, end: rows[start:end])]
         return weight
 
     declared = {
         part: (
-            declare(f"{part.module}.down", module.down, 0, module.down.outputs),
-            declare(f"{part.module}.up", module.up, part.first, part.outputs),
+            declare(f"{part.module}.down", module.down, 0, module.down.outputs, weight.first_input, weight.inputs or 1),
+            declare(f"{part.module}.up", module.up, part.first, part.outputs, 0, module.up.inputs),
             module.scale,
         )
-        for part, _ in adaptable_parts(weights)
-        if (module := modules.get(part.module))
+        for weight in weights
+        for part in weight.parts
+        if weight.adaptable and (module := modules.get(part.module))
     }
+    if not declared:  # it adapts only other stages' layers
+        return {}
     layout = WeightLayout(list(sources), [[source.encoding] for (source,) in sources.values()], backend)
     memory = np.frombuffer(
         mmap.mmap(-1, layout.size, flags=mmap.MAP_PRIVATE), np.uint8

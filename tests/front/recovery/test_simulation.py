@@ -13,6 +13,7 @@ from relight.engine.scheduler import Scheduler, SchedulerConfig
 from relight.errors import PoisonError, UnavailableError
 from relight.front.recovery.incident import Death
 from relight.front.recovery.journal import Entry
+from relight.front.recovery.quarantine import Quarantine
 from relight.front.recovery.supervisor import Supervisor
 from relight.front.recovery.watchdog import Activity
 from relight.messages import Capacity, Decoding, Precedent, Ready
@@ -62,7 +63,8 @@ class Engine:
             elif self.state == "starting":
                 pool = BlockPool(world.blocks, world.memory)
                 self._runner = Runner(FakeExecutor(world.memory, pool), BLOCK, adapters=None)
-                runner = SimpleNamespace(forward=self._forward, sample=self._runner.sample, start_sampling=self._sample)
+                runner = SimpleNamespace(forward=self._forward, start_sampling=self._sample, followers=None)
+                runner.start, runner.sample = self._runner.start, self._runner.sample
                 scheduler = Scheduler(world.config, pool)
                 self.loop = EngineLoop(self, scheduler, runner, lambda: world.now, overlap=world.overlap)
                 capacity = Capacity(BLOCK * world.blocks, world.config.max_sequences, 0, 0, world.blocks)
@@ -127,7 +129,7 @@ class World:
         self.poison_effect, position = rng.choice([CrashError, CrashError, HangError]), rng.randint(1, 9)
         self.poison_strikes = lambda chunk: chunk.end >= position
         self.seen, self._struck_an_investigation = Counter(), False
-        self.supervisor = Supervisor(self, lambda: self.now, len, max_restarts)
+        self.supervisor = Supervisor(self, lambda: self.now, len, max_restarts, Quarantine(lambda: self.now))
 
     def maybe_fail(self):
         if not (self.started and self.faults_left and self.rng.random() < self.fault_rate):
@@ -158,6 +160,9 @@ class World:
 
     def activity(self):
         return Activity("asleep")
+
+    def can_be_spared(self):
+        return False
 
     def report(self, incident):
         self.seen["incidents"] += 1

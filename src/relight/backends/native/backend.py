@@ -1,5 +1,8 @@
 """The native back end and its executor."""
 
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -7,11 +10,14 @@ from numpy.typing import NDArray
 
 from relight.backends.interface import Adapter, Bytes, KvShape, Limits, Packed, Piece, Slab
 from relight.backends.native import _kernels, layout
+from relight.backends.native.links import DistributedLink, Link, SharedMemoryLink
 from relight.backends.native.recorder import Recorder
 from relight.backends.ops import Model, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Step
+from relight.backends.wiring import Wiring
 from relight.config.encoding import ALL_ROUNDINGS, INTEGER_ROUNDINGS, Encoding, Float
+from relight.errors import StartupError
 from relight.messages import Score
 
 
@@ -74,6 +80,19 @@ class NativeBackend:
         # Only x86 multiplies 16-bit integers faster than floats.
         self.roundings = ALL_ROUNDINGS if instruction_set.startswith("avx") else INTEGER_ROUNDINGS
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
+        self._link: Callable[[Limits], Link] | None = None
+
+    def connect(self, wiring: Wiring) -> None:
+        if wiring.map_shared:
+            self._link = partial(SharedMemoryLink, wiring, wiring.map_shared)
+        elif find_spec("torch") is None:
+            raise StartupError(
+                "Ranks on several hosts, or with --disable-custom-all-reduce, reach each other through PyTorch. "
+                'In the checkout, run `pip install ".[gpu]"`.'
+            )
+        else:
+            link = DistributedLink(wiring)
+            self._link = lambda limits: link
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
         return layout.packed_bytes(weight, encoding)
@@ -102,7 +121,7 @@ class NativeBackend:
     def load(self, model: Model, weights: Packed, kv: KvShape, pool: Bytes | None, limits: Limits) -> NativeExecutor:
         if pool is None:
             raise ValueError("The native kernels need a KV pool in the host's memory.")
-        return NativeExecutor(self.cpu, model, Recorder(self.cpu, weights, kv, pool, limits), limits)
+        return NativeExecutor(self.cpu, model, Recorder(self.cpu, weights, kv, pool, limits, self._link), limits)
 
 
 def _bytes_of(array: NDArray[Any] | None) -> Bytes:

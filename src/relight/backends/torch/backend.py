@@ -13,16 +13,18 @@ from relight.backends.ops import Model, Part, Weight
 from relight.backends.sampling import SampleRow, ScoreRow
 from relight.backends.step import Step
 from relight.backends.torch import matrices, sampler
+from relight.backends.torch.collectives import Collectives
 from relight.backends.torch.matrices import Matrix
 from relight.backends.torch.ops import TorchOps
+from relight.backends.wiring import Wiring
 from relight.config.encoding import BITS, INTEGER_ROUNDINGS, Encoding, Float
 from relight.errors import StartupError
 from relight.messages import Score
 
 
 class TorchExecutor:
-    def __init__(self, model: Model, weights: Packed, cache: Tensor, *, half: bool) -> None:
-        self._model, self._cache = model, cache
+    def __init__(self, model: Model, weights: Packed, cache: Tensor, link: Collectives | None, *, half: bool) -> None:
+        self._model, self._cache, self._link = model, cache, link
         self._weights = {
             weight: [Matrix(each, cache.device, half=half) for each in pieces] for weight, pieces in weights.items()
         }
@@ -41,7 +43,7 @@ class TorchExecutor:
 
     def forward(self, step: Step) -> None:
         step = dataclasses.replace(step, token_ids=step.resolved_token_ids(self._samples))
-        self._logits = self._model.forward(TorchOps(self._weights, self._adapters, self._cache, step)).cpu()
+        self._logits = self._model.forward(TorchOps(self._weights, self._adapters, self._cache, step, self._link)).cpu()
 
     def sample(self, rows: list[SampleRow]) -> list[int]:
         self._samples = [sampler.sample(self._logits[how.row], how) for how in rows]
@@ -71,6 +73,12 @@ class TorchBackend:
         self.description, self._half = f"torch ({self._device}{', float16' * half})", half
         # It gains nothing by rounding, and does so only to be the native kernels' oracle.
         self.roundings = INTEGER_ROUNDINGS if self._device.type == "cpu" and not half else frozenset()
+        self._link: Collectives | None = None
+
+    def connect(self, wiring: Wiring) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        self._link = Collectives(wiring, self._device, ordered=False)
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
         return matrices.packed_bytes(weight, encoding)
@@ -93,7 +101,7 @@ class TorchBackend:
             cache = torch.zeros(limits.blocks, *_block_shape(kv), dtype=dtype, device=self._device)
         else:
             cache = torch.unflatten(matrices.as_tensor(pool).view(dtype), 1, _block_shape(kv))
-        return TorchExecutor(model, weights, cache, half=self._half)
+        return TorchExecutor(model, weights, cache, self._link, half=self._half)
 
 
 def _block_shape(kv: KvShape) -> tuple[int, ...]:

@@ -10,6 +10,8 @@ from torch.nn import functional
 from relight.backends.ops import Experts, Norm, Part, Weight
 from relight.backends.step import Ints, Step
 from relight.backends.torch import kv
+from relight.backends.torch.collective_ops import CollectiveOps
+from relight.backends.torch.collectives import Collectives
 from relight.backends.torch.matrices import Matrix
 from relight.config.model.shape import Activation
 
@@ -17,16 +19,24 @@ Adapters = Mapping[int, Mapping[Part, tuple[Matrix, Matrix, float]]]  # by slot:
 _SCORES_AT_ONCE = 1 << 24
 
 
-class TorchOps:
-    def __init__(self, weights: Mapping[Weight, list[Matrix]], adapters: Adapters, cache: Tensor, step: Step) -> None:
+class TorchOps(CollectiveOps):
+    def __init__(
+        self,
+        weights: Mapping[Weight, list[Matrix]],
+        adapters: Adapters,
+        cache: Tensor,
+        step: Step,
+        link: Collectives | None = None,
+    ) -> None:
         """The cache is [block, layer, key or value, position, KV head, dimension]."""
         self._weights, self._adapters, self._cache, self._step = weights, adapters, cache, step
         self._block_size, self._kv_heads, self._head_dim = cache.shape[3:]
+        self._link = link
 
     def embed(self, table: Weight, by_position: bool = False) -> Tensor:
-        return self._weights[table][0].floats(
-            self._indices(self._step.positions if by_position else self._step.token_ids)
-        )
+        ids = self._indices(self._step.positions if by_position else self._step.token_ids) - table.parts[0].first
+        nearest = ids.clamp(0, table.outputs - 1)
+        return self._weights[table][0].floats(nearest).masked_fill((ids != nearest)[:, None], 0)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
@@ -58,7 +68,8 @@ class TorchOps:
         if experts.normalize:
             shares = shares / shares.sum(-1, keepdim=True)
         out = x.new_zeros(len(x), experts.downs[0].outputs)
-        for expert in chosen.flatten().unique().tolist():  # type: ignore[no-untyped-call]
+        chosen = chosen - experts.first
+        for expert in sorted(set(chosen.flatten().tolist()) & set(range(len(experts.downs)))):
             tokens, ranks = torch.where(chosen == expert)
             inner = self.linear(x[tokens], experts.gate_ups[expert], activation=experts.activation)
             out[tokens] += self.linear(inner, experts.downs[expert]) * shares[tokens, ranks, None]
@@ -101,6 +112,9 @@ class TorchOps:
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
         return x[self._indices(self._step.logit_rows)]
+
+    def receive(self, width: int) -> Tensor:
+        return self._ranks.receive(torch.empty(len(self._step.positions), width, device=self._cache.device))
 
     def _add_adapters(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         step = self._step

@@ -6,6 +6,7 @@ import torch
 
 from relight.backends.interface import Bytes, DeviceMemory, KvShape, Limits, Packed, Piece, Slab
 from relight.backends.ops import Model, Weight
+from relight.backends.torch.collectives import Collectives
 from relight.backends.torch.matrices import torch_dtype
 from relight.backends.triton import layout
 from relight.backends.triton.adapters import AdapterBanks
@@ -15,6 +16,7 @@ from relight.backends.triton.graphs import graph_sizes
 from relight.backends.triton.ops import Loaded
 from relight.backends.triton.rehearsal import rehearse
 from relight.backends.triton.resident import ResidentWeights
+from relight.backends.wiring import Wiring
 from relight.config.encoding import BITS, Arithmetic, Encoding, Float
 
 _BYTES_A_GRAPH = 8 << 20  # an allowance for what the driver keeps of each
@@ -29,6 +31,10 @@ class TritonBackend:
         self.kv_dtype, self.batch_invariant = dtype, batch_invariant
         self.description = f"triton ({device.name}, {dtype}{', batch-invariant' * batch_invariant})"
         self._rehearsed: list[tuple[Packed, ResidentWeights]] = []
+        self._link: Collectives | None = None
+
+    def connect(self, wiring: Wiring) -> None:
+        self._link = Collectives(wiring, self._device.where, ordered=self.batch_invariant)
 
     def packed_bytes(self, weight: Weight, encoding: Encoding) -> int:
         return layout.packed_bytes(weight, encoding, self._floats)
@@ -83,5 +89,6 @@ class TritonBackend:
             self._floats,
             self.batch_invariant,
             device.processors,
+            self._link,
         )
         return TritonExecutor(model, loaded, device, limits, graphs=graphs)

@@ -36,6 +36,8 @@ class TritonExecutor:
 
     def forward(self, step: Step) -> None:
         del self._logits  # its memory can serve the new step, which runs after all that reads it
+        if self._loaded.link and step.token_ids.min() < 0:  # it refers to samples, which only the leader has
+            self._loaded.link.broadcast(self._loaded.samples)
         if self.graphs and self.graphs.fits(step):
             self._logits = self.graphs.run(step)
         else:

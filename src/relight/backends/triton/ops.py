@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from relight.backends.ops import Experts, Norm, Weight
+from relight.backends.torch.collective_ops import CollectiveOps
+from relight.backends.torch.collectives import Collectives
 from relight.backends.triton.adapters import AdapterBanks
 from relight.backends.triton.batch import Batch
 from relight.backends.triton.kernels import cache, groups, rows
@@ -30,17 +32,20 @@ class Loaded:
     floats: torch.dtype
     invariant: bool
     processors: int
+    link: Collectives | None = None
 
 
-class TritonOps:
+class TritonOps(CollectiveOps):
     def __init__(self, loaded: Loaded, batch: Batch) -> None:
         self._loaded, self._weights, self._batch = loaded, loaded.weights, batch
+        self._link = loaded.link
         self._runs: list[Runs] = []
         self._adapter_groups: dict[int, groups.Groups] = {}  # by the number of rows
 
     def embed(self, table: Weight, by_position: bool = False) -> Tensor:
         ids = self._batch.positions if by_position else self._batch.token_ids
-        return read_rows(self._weights.matrices[table][0], self._loaded.floats, ids, self._loaded.samples)
+        matrix, loaded = self._weights.matrices[table][0], self._loaded
+        return read_rows(matrix, loaded.floats, ids, loaded.samples, table.parts[0].first)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
@@ -70,7 +75,9 @@ class TritonOps:
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         if not len(x):
             return x
-        shares, chosen = groups.route(router_logits, experts.top_k, experts.normalize)
+        shares, chosen = groups.route(
+            router_logits, experts.top_k, experts.normalize, experts.first, len(experts.downs)
+        )
         grouped = groups.sort_into_groups(chosen, len(experts.downs))
         inner = self._each_expert(x, experts.gate_ups, grouped, experts.activation)
         return groups.combine(self._each_expert(inner, experts.downs, grouped, None), shares)
@@ -96,6 +103,10 @@ class TritonOps:
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
         return x if self._batch.logit_rows is None else x.index_select(0, self._batch.logit_rows)
+
+    def receive(self, width: int) -> Tensor:
+        positions = self._batch.positions
+        return self._ranks.receive(positions.new_empty((len(positions), width), dtype=self._loaded.floats))
 
     def _norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         vector = self._weights.vector

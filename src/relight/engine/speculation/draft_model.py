@@ -65,7 +65,7 @@ class DraftModelGuesser:
         self._progress, self._operation = into, operation
 
     def guess(self, plan: Plan, bargain: Bargain) -> None:
-        self._forget_all_but(plan)
+        self._forget_the_ended()
         for chunk in plan:
             self._settle(chunk.sequence)
         ready = self._catch_up(plan, bargain)[: self._shape.limits.tokens // _ONE_STEP]
@@ -87,8 +87,8 @@ class DraftModelGuesser:
                         taken.append(chunk)
             ready = taken
 
-    def _forget_all_but(self, plan: Plan) -> None:
-        for sequence in self._readings.keys() - {chunk.sequence for chunk in plan}:
+    def _forget_the_ended(self) -> None:
+        for sequence in [each for each in self._readings if not each.is_running]:
             self._pool.release(self._readings.pop(sequence).blocks)
 
     def _settle(self, sequence: Sequence) -> None:

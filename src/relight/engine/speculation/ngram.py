@@ -57,12 +57,11 @@ class NgramGuesser:
         self._lookups: dict[Sequence, Lookup] = {}
 
     def guess(self, plan: Plan, bargain: Bargain) -> None:
-        known = self._lookups
-        self._lookups = {
-            each.sequence: known.get(each.sequence) or Lookup(each.sequence, *self._lengths) for each in plan
-        }
+        self._lookups = {sequence: lookup for sequence, lookup in self._lookups.items() if sequence.is_running}
         offers = []
-        for chunk, lookup in zip(plan, self._lookups.values(), strict=True):
+        for chunk in plan:
+            if not (lookup := self._lookups.get(chunk.sequence)):
+                lookup = self._lookups[chunk.sequence] = Lookup(chunk.sequence, *self._lengths)
             if lookup.catch_up():
                 offers.append(zip(lookup.guesses(), repeat(chunk, bargain.room_for(chunk)), strict=False))
         if not offers:

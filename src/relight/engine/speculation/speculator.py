@@ -14,7 +14,7 @@ class Speculator:
         self._guesser, self._scheduler, self._costs, self._depth = guesser, scheduler, costs, depth
 
     def extend(self, plan: Plan) -> bool:
-        """Returns whether it has added any. No other step may be in flight."""
+        """Returns whether it has added any. No later step may refer to its samples."""
         # A step with a prompt in it has no arithmetic to spare.
         if not all(chunk.samples and chunk.end - chunk.start == 1 for chunk in plan):
             return False

@@ -13,10 +13,9 @@ from relight.engine.costs import StepCosts
 from relight.engine.loading import Report, Weights
 from relight.engine.segments import Keeper
 from relight.engine.speculation.draft_model import DraftModelGuesser, DraftShape
-from relight.messages import Capacity, Draft
+from relight.messages import DRAFT_WEIGHTS_KEY, Capacity, Draft
 from relight.models import build_model
 
-_WEIGHTS_KEY = "draft-weights"
 # Guessing pays only for a few sequences at once. One that doesn't fit is decoded without it.
 _CONTEXTS, _MOST_CACHE_BYTES = 4, 512 << 20
 _STEP_TOKENS = 128
@@ -33,7 +32,7 @@ class DraftModel:
     ) -> None:
         self._config, self._backend, self._block_size = draft.config, backend, settings.block_size
         own = replace(settings, quantization=draft.quantization, enable_lora=False, dtype="auto", kv_cache_dtype="auto")
-        self.weights = Weights(_WEIGHTS_KEY, draft.path, draft.config, own, backend, keeper, kept_encodings)
+        self.weights = Weights(DRAFT_WEIGHTS_KEY, draft.path, draft.config, own, backend, keeper, kept_encodings)
         sizes, context_blocks = self.weights.sizes, -(-draft.config.max_position_embeddings // settings.block_size)
         self._blocks = max(min(_CONTEXTS * context_blocks, _MOST_CACHE_BYTES // sizes.block_bytes), 1)
         self.bytes = sizes.layout.size + self._blocks * sizes.block_bytes + 4 * _STEP_TOKENS * draft.config.vocab_size

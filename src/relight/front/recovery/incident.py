@@ -13,17 +13,18 @@ class Work(NamedTuple):
     entry: Entry
     start: int
     end: int
-    second_start: int | None = None  # where its part in a second step begins, which was launched before the first ended
+    later_starts: tuple[int, ...] = ()  # where its part begins in each step that was launched before the first ended
 
 
 def together(steps: Sequence[list[Work]]) -> list[Work]:
-    """One piece of work for each entry. A fault on a GPU may surface a step late, so neither step can be cleared."""
-    merged = {work.entry: work for work in steps[0]}
-    for entry, start, end, _ in steps[1] if len(steps) > 1 else ():
-        first = merged.get(entry)
-        merged[entry] = (
-            Work(entry, first.start, end, start) if first and first.end == start else Work(entry, start, end, start)
-        )
+    """One piece of work for each entry. No step can be cleared: they may be in different stages, or on a GPU."""
+    merged: dict[Entry, Work] = {}
+    for index, step in enumerate(steps):
+        for entry, start, end, _ in step:
+            if not (earlier := merged.get(entry)) or earlier.end != start:
+                earlier = Work(entry, start, start)
+            starts = earlier.later_starts + (start,) * (index - len(earlier.later_starts))
+            merged[entry] = Work(entry, earlier.start, end, starts)
     return list(merged.values())
 
 
@@ -36,6 +37,8 @@ class Death:
     operation: str | None = None
     stack: list[str] = field(default_factory=list)  # the innermost call first
     output: str = ""
+    bystander: bool = False  # it was only waiting for another rank, or was ended along with it
+    rank: int | None = None  # if the engine has several
 
 
 @dataclass(frozen=True)
@@ -45,3 +48,19 @@ class Incident:
     batch: list[Work]
     held: list[Entry]  # all that the engine had, in the batch or not
     actions: list[str]
+
+
+def startup_failure(death: Death) -> str:
+    """Where there are several ranks, the last line has the one that failed, and its cause."""
+    if death.refused:
+        return death.cause if death.rank is None else f"Rank {death.rank}: {' '.join(death.cause.splitlines())}"
+    where = f"It was in {death.operation or death.stack[0]}." if death.operation or death.stack else ""
+    if death.out_of_memory:
+        remedy = "Free some memory, raise the limit (a container's, or ulimit -v), or choose a smaller model."
+    elif death.killed:
+        remedy = "Something else killed it. Look for a memory limit or a watchdog, and start again."
+    else:
+        remedy = "Check the process's limits (ulimit -a), reinstall relight, or try --kernels torch."
+    if death.rank is not None:
+        return f"Rank {death.rank} died while starting: {death.cause}. {where} {remedy}".replace("  ", " ")
+    return "\n".join(filter(None, [f"The engine died while starting: {death.cause}.", where, remedy]))

@@ -29,6 +29,7 @@ class Entry:
     cached_tokens: int | None = None  # where its very first chunk started
     reached: int = 0  # the furthest position that any engine has completed
     adapter: Adapter | None = None  # keeps it loaded, even if its name is taken away meanwhile
+    flights: int = 0  # how often it has left a replica whose crash it may have caused
     paused: bool = False
     abandoned: bool = False  # cancelled, but kept until it is cleared of a crash or found guilty
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from relight.errors import ConstraintError, EngineError, RelightError, StartupError, UnavailableError
-from relight.front.recovery.incident import Death, Incident, Work, together
+from relight.front.recovery.incident import Death, Incident, Work, startup_failure, together
 from relight.front.recovery.journal import Entry, Journal
 from relight.front.recovery.quarantine import Quarantine
 from relight.front.recovery.suspects import Suspects
@@ -30,6 +30,7 @@ from relight.messages import (
 _FIRST_BACKOFF, _BACKOFF_DOUBLINGS = 0.25, 5
 _CANARY_TOKENS = 20  # more than a tile and a block, so that it takes the same paths as real prompts
 _UNKILLABLE_SECONDS = 60.0
+_RESTING_SECONDS = 60.0  # between the tries of a replica that has spent its restarts, while others serve
 _QUIET_SECONDS = 60.0  # without a crash, after which a narrowed batch is let go
 
 
@@ -43,6 +44,9 @@ class Host(Protocol):
     def kill(self) -> None: ...
 
     def activity(self) -> Activity: ...
+
+    def can_be_spared(self) -> bool:
+        """Whether another replica can take over the entries."""
 
     def report(self, incident: Incident) -> None: ...
 
@@ -74,17 +78,19 @@ class Supervisor:
         clock: Callable[[], float],
         step_size: Callable[[Iterable[tuple[int, int, int]]], float],
         max_restarts: int,
+        quarantine: Quarantine,
     ) -> None:
         self._host, self._clock, self._step_size, self._max_restarts = host, clock, step_size, max_restarts
-        self.journal, self.quarantine = Journal(), Quarantine(clock)
+        self.journal, self.quarantine = Journal(), quarantine
         self._suspects, self._watchdog = Suspects(), Watchdog(clock, host.activity)
         self.failure: EngineError | None = None
         self._state, self._deadline = _State.BACKING_OFF, 0.0  # the deadline ends a back-off or a kill
         self._generation = 0
         self._has_started = False
-        self._seats = 1
+        self._seats, self.cache_tokens = 1, 0
+        self._down_since = clock()
         self._canary: Entry | None = None
-        self._steps: deque[_Step] = deque()  # started but not done: one, or on a GPU two
+        self._steps: deque[_Step] = deque()  # started but not done: one, two on a GPU, or one for each stage
         self._hang: str | None = None
         self._fruitless_crashes = 0  # since the last progress
         self._wipe_cache = self._shrink = False
@@ -101,6 +107,33 @@ class Supervisor:
     @property
     def queued(self) -> int:
         return len(self.journal.waiting) + max(len(self.journal.admitted) - self._seats, 0)
+
+    # From the router's side.
+
+    @property
+    def has_free_seat(self) -> bool:
+        return len(self.journal.live) < (self._narrowed or self._seats)
+
+    @property
+    def down_seconds(self) -> float:
+        return 0.0 if self._state is _State.RUNNING else self._clock() - self._down_since
+
+    @property
+    def is_viable(self) -> bool:
+        """Whether it serves, or may soon."""
+        stuck = self._state is _State.KILLING and self._clock() >= self._deadline
+        return self._has_started and not (self.failure or stuck or self._fruitless_crashes > self._max_restarts)
+
+    def suspects(self, entry: Entry) -> bool:
+        return self._suspects.includes(entry) or (self._state is _State.KILLING and entry in self.journal.live)
+
+    def release(self, entry: Entry) -> bool:
+        """Forgets it, so that another replica can go on with it. Returns False if it is of no use to any other."""
+        if entry is self._canary or entry.abandoned:
+            return False
+        self._close(entry)
+        self._drop_work(entry)
+        return True
 
     # From the requests' side.
 
@@ -152,7 +185,7 @@ class Supervisor:
             self._state = _State.STARTING
             self._watchdog.expect_start()
             self._host.launch(self._generation, wipe_cache=self._wipe_cache, shrink=self._shrink)
-        elif self._state is _State.KILLING and now >= self._deadline:
+        elif self._state is _State.KILLING and now >= self._deadline and not self._host.can_be_spared():
             # It could still write to the KV pool, so no other engine may start.
             self._give_up(f"The engine can't be killed ({self._hang}). It is probably stuck in a driver or on a disk.")
 
@@ -182,18 +215,19 @@ class Supervisor:
         if self._hang:
             death = dataclasses.replace(death, cause=self._hang, killed=False)
         if not self._has_started:
-            self._give_up(death.cause if death.refused else _startup_failure(death))
+            self._give_up(startup_failure(death))
             return
         was_running = bool(self._steps)
         batch = together([step.work for step in self._steps]) if was_running else []
         incident = partial(Incident, generation, death, batch, list(self.journal.admitted.values()))
         self._mark_suspects(death, batch)
-        self._state, self._hang = _State.BACKING_OFF, None
+        self._go_down(_State.BACKING_OFF)
+        self._hang = None
         self._steps.clear()
         self.journal.take_back(self.journal.admitted.values())
         self._last_crash = (self._clock(), death.cause)
         self._fruitless_crashes += 1
-        if self._fruitless_crashes > self._max_restarts:
+        if (spent := self._fruitless_crashes > self._max_restarts) and not self._host.can_be_spared():
             self._host.report(incident(["giving up"]))
             self._give_up(
                 f"The engine failed {self._fruitless_crashes} time(s) in a row with no progress, more than "
@@ -204,7 +238,7 @@ class Supervisor:
         self._wipe_cache |= self._fruitless_crashes >= (2 if was_running else 3)
         self._shrink |= death.out_of_memory
         repeats = min(self._fruitless_crashes - 1, _BACKOFF_DOUBLINGS + 1)
-        delay = _FIRST_BACKOFF * 2 ** (repeats - 1) if repeats else 0
+        delay = _RESTING_SECONDS if spent else _FIRST_BACKOFF * 2 ** (repeats - 1) if repeats else 0
         self._deadline = self._clock() + delay
         self._host.report(incident(self._actions(delay)))
         self.tick()
@@ -241,6 +275,7 @@ class Supervisor:
         self._state = _State.RUNNING
         self._wipe_cache = self._shrink = False
         self._seats = ready.precedent.capacity.max_sequences
+        self.cache_tokens = ready.kv_cache_tokens
         self._watchdog.expect_idle()
         # In a plain recovery the streams themselves show that the engine works, and needn't wait for a canary.
         doubtful = self._fruitless_crashes >= min(2, self._max_restarts) or self._suspects.on_trial()
@@ -381,22 +416,16 @@ class Supervisor:
                 entry.listener.on_error(error)
 
     def _kill(self, reason: str) -> None:
-        self._state, self._hang = _State.KILLING, reason
-        self._deadline = self._clock() + _UNKILLABLE_SECONDS
+        self._go_down(_State.KILLING)
+        self._hang, self._deadline = reason, self._clock() + _UNKILLABLE_SECONDS
         self._host.kill()
+
+    def _go_down(self, state: _State) -> None:
+        if self._state is _State.RUNNING:
+            self._down_since = self._clock()
+        self._state = state
 
     def _give_up(self, reason: str) -> None:
         error = UnavailableError(reason)
         self.end(error)
         self._host.on_given_up(error if self._has_started else StartupError(reason))
-
-
-def _startup_failure(death: Death) -> str:
-    where = f"\nIt was in {death.operation or death.stack[0]}." if death.operation or death.stack else ""
-    if death.out_of_memory:
-        remedy = "Free some memory, raise the limit (a container's, or ulimit -v), or choose a smaller model."
-    elif death.killed:
-        remedy = "Something else killed it. Look for a memory limit or a watchdog, and start again."
-    else:
-        remedy = "Check the process's limits (ulimit -a), reinstall relight, or try --kernels torch."
-    return f"The engine died while starting: {death.cause}.{where}\n{remedy}"

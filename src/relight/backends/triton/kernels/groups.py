@@ -26,6 +26,8 @@ def _route(
     logits: tensor,
     shares: tensor,
     chosen: tensor,
+    FIRST: constexpr,
+    HELD: constexpr,
     COUNT: constexpr,
     TOP: constexpr,
     NORMALIZE: constexpr,
@@ -45,16 +47,17 @@ def _route(
     total = tl.sum(odds)
     if NORMALIZE:
         total = tl.sum(picked_odds) + total * 0  # a NaN anywhere must show
-    tl.store(shares + token * TOP + ranks, picked_odds / total, ranks < TOP)
-    tl.store(chosen + token * TOP + ranks, picks, ranks < TOP)
+    held = (picks >= FIRST) & (picks < FIRST + HELD)
+    tl.store(shares + token * TOP + ranks, tl.where(held, picked_odds / total, 0), ranks < TOP)
+    tl.store(chosen + token * TOP + ranks, tl.where(held, picks - FIRST, -1), ranks < TOP)
 
 
-def route(logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    """Each token's shares and experts, the best first."""
+def route(logits: Tensor, top_k: int, normalize: bool, first: int, held: int) -> tuple[Tensor, Tensor]:
+    """Each token's shares and experts, the best first. One that this rank doesn't hold is -1, with a share of 0."""
     tokens, count = logits.shape
     shares, chosen = (logits.new_empty((tokens, top_k), dtype=dtype) for dtype in (torch.float32, torch.int32))
     padded = triton.next_power_of_2(count), triton.next_power_of_2(top_k)
-    _route[tokens,](logits, shares, chosen, count, top_k, normalize, *padded, num_warps=1)
+    _route[tokens,](logits, shares, chosen, first, held, count, top_k, normalize, *padded, num_warps=1)
     return shares, chosen
 
 
@@ -82,7 +85,8 @@ def _combine(results: tensor, shares: tensor, out: tensor, WIDTH: constexpr, TOP
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP):
         choice = token * TOP + rank
-        total += tl.load(results + choice * WIDTH + columns, columns < WIDTH).to(tl.float32) * tl.load(shares + choice)
+        share = tl.load(shares + choice)  # nothing was written for another rank's expert
+        total += tl.load(results + choice * WIDTH + columns, (columns < WIDTH) & (share != 0), 0).to(tl.float32) * share
     tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
 
 

@@ -92,6 +92,7 @@ def _read_rows(
     row_stride: tensor,
     group: tensor,
     FORM: constexpr,
+    FIRST_ID: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
 ) -> None:
@@ -100,8 +101,11 @@ def _read_rows(
     if ids is not None:
         rows = tl.load(ids + at, at < count, 0)
         # A failed sample is negative too. Its sequence ends at the next commit, and any token will do until then.
-        rows = tl.where(rows < 0, tl.maximum(tl.load(samples - 1 - rows, rows < 0, 0), 0), rows)
+        rows = tl.where(rows < 0, tl.maximum(tl.load(samples - 1 - rows, rows < 0, 0), 0), rows) - FIRST_ID
+    held = (rows >= 0) & (rows < outputs)
+    rows = tl.where(held, rows, 0)
     tile = load_tile(values, scales, shifts, rows, first, outputs, inputs, row_stride, group, FORM, COLUMNS)
+    tile = tl.where(held[:, None], tile, 0)
     columns = first + tl.arange(0, COLUMNS)
     inside = (at[:, None] < count) & (columns[None, :] < inputs)
     if order is not None:
@@ -109,8 +113,10 @@ def _read_rows(
     tl.store(out + at[:, None].to(tl.int64) * inputs + columns[None, :], tile.to(out.dtype.element_ty), inside)
 
 
-def read_rows(matrix: Matrix, dtype: torch.dtype, ids: Tensor | None = None, samples: Tensor | None = None) -> Tensor:
-    """All rows, or those with the `ids`, which may be references into `samples`."""
+def read_rows(
+    matrix: Matrix, dtype: torch.dtype, ids: Tensor | None = None, samples: Tensor | None = None, first_id: int = 0
+) -> Tensor:
+    """All rows, or those with the `ids`, which may be references into `samples`. An id that it lacks gives zeros."""
     count, inputs = matrix.outputs if ids is None else len(ids), matrix.inputs
     out = matrix.values.new_empty((count, inputs), dtype=dtype)
     _read_rows[triton.cdiv(count, _ROWS), triton.cdiv(inputs, _COLUMNS)](
@@ -127,6 +133,7 @@ def read_rows(matrix: Matrix, dtype: torch.dtype, ids: Tensor | None = None, sam
         matrix.values.stride(0),
         matrix.encoding.group,
         form_of(matrix.encoding, _COLUMNS),
+        first_id,
         _ROWS,
         _COLUMNS,
     )

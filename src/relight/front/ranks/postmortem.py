@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from relight.front.recovery.incident import Death
-from relight.messages import OUT_OF_MEMORY_STATUS
+from relight.messages import LOST_RANK_STATUS, OUT_OF_MEMORY_STATUS
 
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 _UNCAUGHT = re.compile(r"^ +what\(\): +(.{1,300})", re.MULTILINE)  # a CUDA error that a destructor was first to notice
@@ -53,7 +53,8 @@ def examine(status: int, output: str, *, kernel_killed_something: bool, operatio
         for file, line, function in _frames_at_fault(output)
         if not file.startswith("<frozen")
     ]
-    return Death(cause, out_of_memory, sigkill and not out_of_memory, False, operation, stack, output)
+    killed = sigkill and not out_of_memory
+    return Death(cause, out_of_memory, killed, False, operation, stack, output, status == LOST_RANK_STATUS)
 
 
 def _frames_at_fault(output: str) -> list[tuple[str, str, str]]:

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -24,6 +25,17 @@ _REAP_SECONDS = 5
 
 class HasDescriptor(Protocol):
     def fileno(self) -> int: ...
+
+
+class OwnDescriptor:
+    """It closes when the last queue that holds it has sent it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    def fileno(self) -> int:
+        return self._descriptor
 
 
 class EngineProcess:
@@ -71,17 +83,19 @@ class EngineProcess:
     def alive(self) -> bool:
         return self._running and self._process.poll() is None
 
-    def send(self, message: ToEngine, file: HasDescriptor | None = None) -> None:
+    def send(self, message: ToEngine, *files: HasDescriptor) -> None:
         """Never blocks. Messages sent in one turn of the event loop go out together."""
         if self._running:
             if not self._unsent:
                 self._loop.add_writer(self._channel, self._write)
             self._unsent += frame(message)
-            if file:
-                self._unsent_files.append(file)
+            self._unsent_files += files
 
-    def kill(self) -> None:
-        """Has it print its stack and die, even if it is stopped. `on_exit` follows."""
+    def kill(self, *, at_once: bool) -> None:
+        """Has it die even if it is stopped, and otherwise print its stack first. `on_exit` follows."""
+        if at_once:
+            self._kill_group()
+            return
         self._process.send_signal(signal.SIGUSR1)
         self._process.send_signal(signal.SIGCONT)
         self._loop.call_later(_STACK_DUMP_SECONDS, self._kill_group)
@@ -147,7 +161,7 @@ class EngineProcess:
 
     def take_segments(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
-            while True:
+            while self._keeper.fileno() >= 0:
                 key, descriptors, _, _ = socket.recv_fds(self._keeper, 1024, 1)
                 if not key:
                     return

@@ -1,0 +1,120 @@
+"""Collectives through torch.distributed: NCCL between GPUs, and gloo between CPUs."""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from relight.backends.wiring import Wiring
+from relight.errors import LostRankError, StartupError
+
+_NEVER = timedelta(days=7)  # the front's watchdog finds a stuck rank, and knows how long a step should take
+
+
+class Collectives:
+    def __init__(self, wiring: Wiring, device: torch.device, *, ordered: bool) -> None:
+        """An `ordered` sum has the same bits in any batch. The libraries' own order depends on a tensor's size."""
+        if device.type not in ("cpu", "cuda"):
+            raise StartupError(f"A model can be split only over CPUs or CUDA GPUs, not over --device {device}.")
+        self._wiring, self._place, self._ordered = wiring, wiring.place, ordered and wiring.place.shards > 2
+        place, self._unsent = wiring.place, deque[tuple[Any, Tensor]]()
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if (interface := _interface_of(wiring.address)) and (_is_loopback(wiring) or variable not in os.environ):
+                os.environ[variable] = interface
+        with self._reaching():
+            library = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(
+                library, store=self._meet(), rank=place.rank, world_size=place.ranks, timeout=_NEVER
+            )
+            stages = [list(range(first, first + place.shards)) for first in range(0, place.ranks, place.shards)]
+            self._stage = [dist.new_group(ranks, timeout=_NEVER) for ranks in stages][place.stage]
+        # NCCL connects and takes its buffers on first use, which must come before memory is planned.
+        probe = torch.ones(1, 1, device=device)
+        self.gather(self.all_reduce(probe), (1,) * place.shards)
+        if place.stage:
+            self.receive(probe)
+        if place.stage < place.stages - 1:
+            self.send(probe)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """It may overwrite x."""
+        x = x.contiguous()
+        if not x.numel():
+            return x
+        with self._reaching():
+            if not self._ordered:
+                dist.all_reduce(x, group=self._stage)
+                return x
+            first, *others = parts = [torch.empty_like(x) for _ in range(self._place.shards)]
+            dist.all_gather(parts, x, group=self._stage)
+        return sum(others, first.float()).to(x.dtype)
+
+    def gather(self, x: Tensor, widths: tuple[int, ...]) -> Tensor:
+        """Any shard but the first gets its own x back."""
+        leads = self._place.shard == 0
+        padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+        parts = [torch.empty_like(padded) for _ in widths] if leads else None
+        if len(x):
+            with self._reaching():
+                dist.gather(padded, parts, group_dst=0, group=self._stage)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1) if parts else x
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites x with the first shard's."""
+        with self._reaching():
+            dist.broadcast(x, group_src=0, group=self._stage)
+
+    def send(self, x: Tensor) -> None:
+        """To the next stage, which it never waits for. Nothing may write to x afterwards."""
+        x, target = x.contiguous(), self._place.rank + self._place.shards
+        with self._reaching():
+            if x.is_cuda:  # only the stream waits
+                dist.send(x, target)
+                return
+            self._unsent.append((dist.isend(x, target), x))
+            if len(self._unsent) > self._place.stages:  # no more steps than that are in flight, so it has arrived
+                self._unsent.popleft()[0].wait()
+
+    def receive(self, into: Tensor) -> Tensor:
+        with self._reaching():
+            dist.recv(into, self._place.rank - self._place.shards)
+        return into
+
+    def _meet(self) -> TCPStore:
+        """Each group of engines has a new rendezvous. Left to itself, the store would listen on every interface."""
+        wiring, place = self._wiring, self._place
+        if not place.leads:
+            host, _, port = wiring.from_leader("").rpartition(" ")
+            return TCPStore(host, int(port), place.ranks, False, _NEVER)
+        family = socket.AF_INET6 if ":" in wiring.address else socket.AF_INET
+        listener = socket.create_server((wiring.address, 0), family=family)
+        number = listener.getsockname()[1]
+        wiring.from_leader(f"{wiring.address} {number}")
+        return TCPStore(wiring.address, number, place.ranks, True, _NEVER, master_listen_fd=listener.detach())
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            with self._wiring.waiting():
+                yield
+        except RuntimeError as error:
+            raise LostRankError(str(error)) from error
+
+
+def _is_loopback(wiring: Wiring) -> bool:
+    return wiring.address in ("127.0.0.1", "::1")
+
+
+def _interface_of(address: str) -> str | None:
+    """The libraries take an interface's name. By default they go by the host's name, which may lead anywhere."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(each.address == address for each in own)), None)

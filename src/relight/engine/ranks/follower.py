@@ -1,0 +1,46 @@
+"""The main loop of a rank that doesn't lead. It sleeps whenever it has no order."""
+
+from collections import deque
+from typing import NamedTuple, NoReturn
+
+from relight.backends.interface import Executor
+from relight.engine.adapters import Adapters
+from relight.engine.channel import Channel
+from relight.engine.kv_store import BlockStore
+from relight.engine.ranks.orders import Forward, Prepare, Publish, TakeAdapter, Verify
+from relight.engine.ranks.peers import Peers
+from relight.engine.segments import Segment
+from relight.messages import AddAdapter, DropAdapter, Ready
+
+
+class Follower(NamedTuple):
+    peers: Peers
+    executor: Executor
+    adapters: Adapters
+    store: BlockStore
+    ready: Ready
+
+    def follow(self, front: Channel) -> NoReturn:
+        peers, executor, adapters, store, _ = self
+        offered: deque[AddAdapter] = deque()
+        while True:
+            match order := peers.receive(peers.place.leader):
+                case Forward():
+                    self.forward(order)
+                case Prepare():
+                    store.prepare(order.block)
+                case Publish():
+                    store.publish(order.block, order.prefix_hash)
+                case Verify():
+                    executor.wait()
+                    peers.answer(list(store.unsound(order.blocks)))
+                case TakeAdapter():
+                    while not offered:
+                        offered += (each for each in front.receive(timeout=None) if isinstance(each, AddAdapter))
+                    adapters.add(offered.popleft(), Segment(front.descriptors.popleft()))
+                case DropAdapter():
+                    adapters.drop(order.digest)
+
+    def forward(self, order: Forward) -> None:
+        self.adapters.install(order.adapters)
+        self.executor.forward(order.step())

@@ -1,0 +1,56 @@
+"""A rank's first acts: it takes its cores, and connects to the others."""
+
+import os
+import socket
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relight import cores
+from relight.backends.interface import Bytes
+from relight.backends.wiring import Wiring
+from relight.config.parallel import Place, share_of
+from relight.engine.ranks.peers import Peers
+from relight.engine.segments import Segment
+from relight.messages import Launch, Seat
+
+
+def take_cores(seat: Seat, asked_threads: int | None, *, pin: bool) -> tuple[int, bool]:
+    """Returns the threads to use, and whether it has a core for each to itself. No thread may have been started."""
+    share = cores.share(seat.index, seat.neighbours)
+    threads = asked_threads or min(share.cores, seat.most_threads or share.cores)
+    if not (share.cpus and threads <= share.cores):
+        return threads, False
+    if pin and seat.neighbours > 1 and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, share.cpus)  # its memory then comes from their NUMA node, as it is first to touch it
+    return threads, True
+
+
+def open_peers(place: Place, descriptors: Sequence[int], progress: NDArray[np.int64]) -> Peers:
+    count = place.ranks - 1 if place.leads else 1
+    connections = [socket.socket(fileno=each) for each in descriptors[:count]]
+    for connection in connections:
+        connection.setblocking(True)
+    return Peers(place, connections, progress)
+
+
+def wiring_of(launch: Launch, peers: Peers, descriptors: Sequence[int], *, own_cores: bool) -> Wiring:
+    """Ranks on one host get the memory that they share after their connections."""
+    config, shared = launch.model, [Segment(each) for each in descriptors[len(peers.ranks) :]]
+    return Wiring(
+        peers.place,
+        widest_token=config.hidden_size,
+        widest_logits=len(share_of(config, peers.place._replace(rank=0)).vocabulary),
+        map_shared=partial(_map, shared[0]) if shared and not launch.settings.disable_custom_all_reduce else None,
+        own_cores=own_cores,
+        address=launch.seat.address,
+        from_leader=peers.from_leader,
+        waiting=peers.waiting,
+    )
+
+
+def _map(segment: Segment, size: int) -> Bytes:
+    segment.resize(size)  # every rank asks for the same
+    return segment.map(size, writable=True)

@@ -1,0 +1,95 @@
+"""Makes a replica's ranks look like one engine, which starts, hangs and dies as a whole."""
+
+import dataclasses
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from relight.config.parallel import Place
+from relight.config.settings import EngineSettings
+from relight.front.model_files import ModelFiles
+from relight.front.ranks.engine_process import HasDescriptor
+from relight.front.ranks.interface import Hosts, Ranks
+from relight.front.ranks.local import LocalHost
+from relight.front.recovery.incident import Death
+from relight.front.recovery.watchdog import Activity
+from relight.messages import AddAdapter, Launch, Loading, Precedent, Ready, ToEngine, ToFront
+
+_TELLING_STATES = ("stopped", "runnable", "disk", "asleep")  # a rank that waits for another is asleep
+
+
+def choose_hosts(settings: EngineSettings) -> Hosts:
+    if settings.distributed_executor_backend != "ray":
+        return LocalHost(settings)
+    from relight.front.ranks.ray.cluster import RayCluster
+
+    return RayCluster(settings)
+
+
+class Launcher:
+    def __init__(self, settings: EngineSettings, files: ModelFiles, ranks: Ranks) -> None:
+        self._place, self._ranks = Place.of(settings), ranks
+        self._launch = Launch(settings, str(files.path), files.config, {}, draft=files.draft)
+        self.precedents: list[Precedent | None] = [None] * self._place.ranks
+        self._hung = False  # then every rank is already printing its stack
+
+    def launch(
+        self,
+        on_message: Callable[[ToFront], None],
+        on_death: Callable[[Death], None],
+        *,
+        wipe_cache: bool = False,
+        shrink: bool = False,
+    ) -> None:
+        """The engine before must be dead. `on_death` comes once every rank is, as any could write to its KV pool."""
+        count = self._place.ranks
+        loading: dict[int, Loading] = {}
+        readies: dict[int, Ready] = {}
+        deaths: list[Death] = []
+
+        def heard(rank: int, message: ToFront) -> None:
+            if isinstance(message, Loading):
+                loading[rank] = message
+                parts = loading.values()
+                on_message(Loading(sum(each.done_bytes for each in parts), sum(each.total_bytes for each in parts)))
+            elif isinstance(message, Ready):
+                readies[rank] = message
+                if len(readies) == count and not deaths:
+                    self.precedents = [readies[each].precedent for each in range(count)]
+                    on_message(_as_one(readies[self._place.leader], list(readies.values())))
+            elif len(readies) == count:
+                on_message(message)
+
+        def died(rank: int, death: Death) -> None:
+            deaths.append(dataclasses.replace(death, rank=rank if count > 1 else None))
+            if len(deaths) == count:
+                on_death(next((each for each in deaths if not each.bystander), deaths[0]))
+            elif len(deaths) == 1 and not self._hung:
+                self._ranks.kill(at_once=True)
+
+        self._hung = False
+        launches = [replace(self._launch, precedent=precedent, shrink=shrink) for precedent in self.precedents]
+        self._ranks.start(launches, heard, died, wipe_cache=wipe_cache)
+
+    def send(self, message: ToEngine, *files: HasDescriptor) -> None:
+        for rank in range(self._place.ranks) if isinstance(message, AddAdapter) else [self._place.leader]:
+            self._ranks.send(rank, message, *files)
+
+    def kill(self) -> None:
+        self._hung = True
+        self._ranks.kill(at_once=False)
+
+    def activity(self) -> Activity:
+        return min(self._ranks.activities(), key=lambda each: (_TELLING_STATES.index(each.state), -each.cpu_seconds))
+
+    def operation(self) -> str | None:
+        return self._ranks.operation(self._place.leader)
+
+
+def _as_one(leader: Ready, everyone: list[Ready]) -> Ready:
+    return replace(
+        leader,
+        weight_bytes=sum(each.weight_bytes for each in everyone),
+        kv_cache_bytes=sum(each.kv_cache_bytes for each in everyone),
+        notes=list(dict.fromkeys(note for each in everyone for note in each.notes)),
+    )

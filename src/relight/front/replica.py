@@ -1,0 +1,110 @@
+"""One copy of the model: a supervisor, and the hands that it works with."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from relight.config.settings import EngineSettings
+from relight.errors import RelightError
+from relight.front import crash_report
+from relight.front.adapters import Adapters
+from relight.front.model_files import ModelFiles
+from relight.front.ranks.launcher import Launcher
+from relight.front.recovery.incident import Incident
+from relight.front.recovery.router import Router
+from relight.front.recovery.supervisor import Supervisor
+from relight.front.recovery.watchdog import step_sizer
+from relight.messages import Admit, DropAdapter, Loading, Ready, ToEngine, ToFront, Vocabulary
+
+log = logging.getLogger("relight")
+
+
+class Owner(Protocol):
+    router: Router
+    adapters: Adapters
+
+    @property
+    def vocabulary(self) -> Vocabulary | None: ...
+
+    def on_loading(self, progress: Loading) -> None: ...
+
+    def on_started(self) -> None: ...
+
+    def on_given_up(self, error: RelightError) -> None: ...
+
+
+class Replica:
+    """`engine` exists once the first has started."""
+
+    engine: Ready
+
+    def __init__(
+        self, owner: Owner, index: int, settings: EngineSettings, files: ModelFiles, launcher: Launcher
+    ) -> None:
+        self._owner, self._settings, self.launcher = owner, settings, launcher
+        self._index = index if settings.data_parallel_size > 1 else None
+        self.kill, self.activity = launcher.kill, launcher.activity
+        self.on_started, self.on_given_up = owner.on_started, owner.on_given_up
+        self._has_vocabulary = False
+        self._adapters: set[str] = set()  # the digests that the engine has been given
+        sizer = step_sizer(files.config)
+        self.supervisor = Supervisor(self, time.monotonic, sizer, settings.max_restarts, owner.router.quarantine)
+
+    def drop_adapter(self, digest: str) -> None:
+        if digest in self._adapters:
+            self._adapters.remove(digest)
+            self.launcher.send(DropAdapter(digest))
+
+    # The supervisor's host.
+
+    def launch(self, generation: int, *, wipe_cache: bool, shrink: bool) -> None:
+        on_message, on_death = partial(self._on_message, generation), partial(self.supervisor.on_death, generation)
+        self.launcher.launch(on_message, on_death, wipe_cache=wipe_cache, shrink=shrink)
+        self._has_vocabulary = False
+        self._adapters.clear()
+
+    def send(self, message: ToEngine) -> None:
+        if isinstance(message, Admit):
+            if message.decoding.grammar and not self._has_vocabulary and (vocabulary := self._owner.vocabulary):
+                self.launcher.send(vocabulary)
+                self._has_vocabulary = True
+            if (digest := message.decoding.adapter) and digest not in self._adapters:
+                adapter = self._owner.adapters.find(digest)
+                self.launcher.send(adapter.message, adapter)
+                self._adapters.add(digest)
+        self.launcher.send(message)
+
+    def can_be_spared(self) -> bool:
+        return self._owner.router.can_spare(self.supervisor)
+
+    def report(self, incident: Incident) -> None:
+        report = crash_report.build_report(
+            incident, self._settings, self.engine.kernels, self.engine.precedent.capacity, self._index
+        )
+        path = crash_report.new_report_path(self._settings)
+        log.error("%s", crash_report.log_entry(report, path))
+        asyncio.get_running_loop().run_in_executor(None, _save, report, path)  # a slow disk must not hold up recovery
+
+    def warn(self, text: str) -> None:
+        log.warning("%s", text if self._index is None else f"Replica {self._index}: {text}")
+
+    def _on_message(self, generation: int, message: ToFront) -> None:
+        if isinstance(message, Loading):
+            self._owner.on_loading(message)
+        elif isinstance(message, Ready):
+            self.engine = message
+            if generation > 1:
+                log.info("%s has taken over.", crash_report.engine_name(generation, self._index))
+                for note in message.notes:
+                    self.warn(note)
+        self.supervisor.on_message(generation, message)
+
+
+def _save(report: crash_report.CrashReport, path: Path) -> None:
+    try:
+        crash_report.write_report(report, path)
+    except OSError as error:
+        log.warning("The crash report could not be written (%s). Choose another --crash-report-dir.", error)
