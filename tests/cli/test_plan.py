@@ -59,12 +59,20 @@ def test_what_it_suggests_does_fit(plan, flags):
         assert (status, re.search(r"Context +([\d,]+)", text)[1]) == (0, context)
 
 
-def test_ranks_that_do_not_divide_the_heads(plan):
-    status, text = plan("-tp", "3")
-    assert (status, "doesn't divide the model's 32 attention heads" in text) == (1, True)
+def test_uneven_ranks_are_planned_for_the_fullest_and_too_many_are_refused(plan):
+    assert re.search("on each of 3 devices(.|\n)*KV a token +48.0 KiB", plan("--memory", "80G", "-tp", "3")[1])
+    assert re.search(
+        "on each of 6 devices(.|\n)*KV a token +44.0 KiB", plan("--memory", "80G", "-pp", "3", "-dp", "2")[1]
+    )
+    status, text = plan("-tp", "33")
+    assert status == 1
+    assert "32 attention heads. Use 1 to 32. The heads divide evenly with 2, 4, 8, 16, 32." in text
 
 
-@pytest.mark.parametrize(("model", "more"), [(REAL_MODEL, ["-q", "int4"]), ("openai-community/gpt2", [])])
+@pytest.mark.parametrize(
+    ("model", "more"),
+    [(REAL_MODEL, ["-q", "int4"]), (REAL_MODEL, ["-tp", "4", "-pp", "2", "-dp", "2"]), ("openai-community/gpt2", [])],
+)
 def test_it_agrees_with_start_up(plan, model, more):
     files_of(model)
     flags = ("--kv-cache-memory-bytes", "50M", "--kv-cache-dtype", "fp8", *more)

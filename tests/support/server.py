@@ -1,5 +1,6 @@
 """A real `relight serve` process on loopback."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -47,6 +48,15 @@ def engine_of(front):
             return []
 
     return min(wait_until(engines, "an engine"), key=psutil.Process.create_time)  # any other is a spare
+
+
+def rank_under(ancestor, rank, replica=0):
+    def found():
+        with contextlib.suppress(psutil.Error):
+            return [each for each in ancestor.children(recursive=True) if name in each.cmdline()]
+
+    name = f"replica={replica},rank={rank}"
+    return min(wait_until(found, name), key=psutil.Process.create_time)
 
 
 class Server:
@@ -107,6 +117,9 @@ class Server:
 
     def engine(self):
         return engine_of(psutil.Process(self.process.pid))
+
+    def rank(self, rank, replica=0):
+        return rank_under(psutil.Process(self.process.pid), rank, replica)
 
     def send(self, path, body=None, content_type="application/json", headers=()):
         """Returns the connection with the request sent and nothing read."""

@@ -1,6 +1,6 @@
-"""Started by the front as `python -m relight.engine CHANNEL KEEPER LIFELINE`, with those inherited descriptors.
+"""Started by the front as `python -m relight.engine NAME CHANNEL KEEPER LIFELINE`, with those inherited descriptors.
 
-A spare is also told its back end. It imports that, and may then wait for a long time.
+The name is for whoever reads `ps`. A spare is also told its back end. It imports that, and may then wait a long time.
 """
 
 import contextlib
@@ -84,6 +84,6 @@ def _die(error: Exception) -> NoReturn:
 
 if __name__ == "__main__":
     try:
-        main(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])
+        main(int(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), *sys.argv[5:])
     except Exception as error:
         _die(error)

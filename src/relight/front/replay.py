@@ -19,7 +19,7 @@ from relight.front.ranks.launcher import Launcher, choose_hosts
 from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Watchdog, step_sizer
 from relight.front.vocabulary import build_vocabulary
-from relight.messages import Admit, Loading, Precedent, Ready, Rerun, StepDone, StepStarted, ToFront
+from relight.messages import Admit, Loading, Precedent, Ready, Rerun, StepDone, StepStarted, ToFront, Vocabulary
 from relight.text.tokenizer import Tokenizer
 
 
@@ -39,10 +39,20 @@ async def replay(report: CrashReport) -> Death | None:
     vocabulary = build_vocabulary(files, Tokenizer(files.tokenizer)) if constrained else None
     adapters = _adapters(report, request, files.config)
     hosts = choose_hosts(settings)
-    launcher = Launcher(settings, files, hosts.ranks(0))
-    # With no weights kept, only the capacity is used.
-    launcher.precedents = [Precedent(report.capacity, encodings=[]) for _ in launcher.precedents]
-    watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(files.config)
+    try:
+        await hosts.open()
+        launcher = Launcher(settings, files, hosts.ranks(0))
+        # With no weights kept, only the capacity is used.
+        launcher.precedents = [Precedent(report.capacity, encodings=[]) for _ in launcher.precedents]
+        return await _run(launcher, request, vocabulary, adapters, files.config)
+    finally:
+        hosts.close()
+
+
+async def _run(
+    launcher: Launcher, request: Rerun, vocabulary: Vocabulary | None, adapters: list[Adapter], model: ModelConfig
+) -> Death | None:
+    watchdog, size = Watchdog(time.monotonic, launcher.activity), step_sizer(model)
     ended: asyncio.Future[Death] = asyncio.get_running_loop().create_future()
     running: list[tuple[int, int, int]] = []
     results: list[StepDone] = []
@@ -65,16 +75,11 @@ async def replay(report: CrashReport) -> Death | None:
                 if running in request.steps:
                     results.append(message)
 
+    launcher.launch(on_message, ended.set_result)
     hang = None
-    try:
-        await hosts.open()
-        watchdog.expect_start()
-        launcher.launch(on_message, ended.set_result)
-        while not (await asyncio.wait([ended], timeout=0.25))[0]:
-            if not hang and (hang := watchdog.check()):
-                launcher.kill()
-    finally:
-        hosts.close()
+    while not (await asyncio.wait([ended], timeout=0.25))[0]:
+        if not hang and (hang := watchdog.check()):
+            launcher.kill()
     death = ended.result()
     if death.refused:
         raise StartupError(death.cause)

@@ -2,7 +2,8 @@
 
 The rules are a JSON list in $TEST_FAULTS/rules.json, read anew each time. A rule has an action ("do") and a place
 ("in": start, admit, forward or sample). It may also need a sequence whose prompt starts with each token in "prompts",
-a "position" that one of them has reached, and it may fire only "once". See tests/support/faults.py.
+a "position" that one of them has reached, or a "rank", and it may fire only "once". Only a leader knows the sequences,
+so any other rank takes the step's tokens for first tokens. See tests/support/faults.py.
 
 With $TEST_PARROT, the model also leans toward the text that its prompt quotes. See tests/support/parrot.py.
 """
@@ -77,6 +78,7 @@ def _consult(place, sequences):
         positions = [position for first, position in sequences if first in wanted or not wanted]
         if (
             rule["in"] == place
+            and rule.get("rank", _RANK) == _RANK
             and {first for first, _ in sequences}.issuperset(wanted)
             and max(positions, default=0) >= rule.get("position", 0)
             and not (rule.get("once") and (_FOLDER / f"fired-{rule['id']}").exists())
@@ -92,6 +94,10 @@ def _hook(owner, name, place, describe):
         return original(*arguments)
 
     setattr(owner, name, injected)
+
+
+def _tokens_and_ends(step):
+    return list(zip(step.token_ids.tolist(), (step.positions + 1).tolist(), strict=True))
 
 
 def _compiling_the_fault(build_engine):
@@ -124,8 +130,11 @@ def _parrot(sample_row, opening, closing, eos):
 
 if "relight.engine" in sys.orig_argv:
     from relight.engine import runner, scheduler, startup
+    from relight.engine.ranks.follower import Follower
 
     _FOLDER = Path(os.environ["TEST_FAULTS"])
+    _RANK = int(sys.orig_argv[sys.orig_argv.index("relight.engine") + 1].rpartition("=")[2])
+    _hook(Follower, "forward", "forward", lambda _, order: _tokens_and_ends(order.step()))
     _hook(startup, "build_engine", "start", lambda *_: [])
     _hook(scheduler.Scheduler, "add", "admit", lambda _, request, matcher: [(request.prompt_ids[0], 0)])
     _hook(runner.Runner, "forward", "forward", lambda _, plan: [(each.sequence.tokens[0], each.end) for each in plan])

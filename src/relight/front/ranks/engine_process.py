@@ -39,7 +39,7 @@ class OwnDescriptor:
 
 
 class EngineProcess:
-    def __init__(self, segments: dict[str, int], spare_for: str = "") -> None:
+    def __init__(self, segments: dict[str, int], name: str, spare_for: str = "") -> None:
         """The engine inherits the descriptors in `segments`, and any that it hands over are added there.
 
         `on_exit` gets the exit status, which is negative for a signal, and the end of what the process printed.
@@ -56,7 +56,7 @@ class EngineProcess:
             self._keeper, keeper = self._socket_pair(theirs, socket.SOCK_DGRAM)
             self._printed, output = self._socket_pair(theirs, socket.SOCK_STREAM)
             lifeline = new_lifeline(self._ends, theirs)
-            arguments = [str(channel), str(keeper), str(lifeline), *[spare_for] * bool(spare_for)]
+            arguments = [name, str(channel), str(keeper), str(lifeline), *[spare_for] * bool(spare_for)]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "relight.engine", *arguments],
                 stdin=subprocess.DEVNULL,

@@ -32,7 +32,8 @@ _RECENT_SECONDS = 10
 
 
 class RankKeeper:
-    def __init__(self) -> None:
+    def __init__(self, replica: int, rank: int) -> None:
+        self._name = f"replica={replica},rank={rank}"
         self._segments: dict[str, int] = {}
         self._process: EngineProcess | None = None
         self._spare: EngineProcess | None = None  # it has done its imports, and has touched no device
@@ -76,7 +77,7 @@ class RankKeeper:
             on_death(Death(refusals[0], refused=True) if refusals else death)
 
         try:
-            self._process = self._take_spare() or EngineProcess(self._segments)
+            self._process = self._take_spare() or EngineProcess(self._segments, self._name)
         except OSError as error:
             asyncio.get_running_loop().call_soon(on_death, Death(f"its process could not be started ({error})"))
             return
@@ -126,7 +127,7 @@ class RankKeeper:
         if self._process and self._process.alive and not self._spare:
             self._process.take_segments()  # they were handed over before it was ready, and the spare must inherit them
             with contextlib.suppress(OSError):  # recovery is only slower without one
-                self._spare = EngineProcess(self._segments, kernels)
+                self._spare = EngineProcess(self._segments, self._name, kernels)
 
     def _take_spare(self) -> EngineProcess | None:
         spare, self._spare = self._spare, None

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from importlib.util import find_spec
 
 from msgspec.structs import replace
 
 from relight.config.parallel import Place
 from relight.config.settings import EngineSettings
+from relight.errors import StartupError
 from relight.front.model_files import ModelFiles
 from relight.front.ranks.engine_process import HasDescriptor
 from relight.front.ranks.interface import Hosts, Ranks
@@ -21,6 +23,8 @@ _TELLING_STATES = ("stopped", "runnable", "disk", "asleep")  # a rank that waits
 def choose_hosts(settings: EngineSettings) -> Hosts:
     if settings.distributed_executor_backend != "ray":
         return LocalHost(settings)
+    if find_spec("ray") is None:
+        raise StartupError('--distributed-executor-backend ray needs Ray. In the checkout, run `pip install ".[ray]"`.')
     from relight.front.ranks.ray.cluster import RayCluster
 
     return RayCluster(settings)

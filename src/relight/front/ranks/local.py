@@ -21,7 +21,8 @@ from relight.messages import Launch, Seat, ToEngine
 class LocalHost:
     def __init__(self, settings: EngineSettings) -> None:
         self.place = Place.of(settings)
-        self.keepers = [[RankKeeper() for _ in range(self.place.ranks)] for _ in range(settings.data_parallel_size)]
+        ranks, replicas = range(self.place.ranks), range(settings.data_parallel_size)
+        self.keepers = [[RankKeeper(replica, rank) for rank in ranks] for replica in replicas]
 
     async def open(self) -> None:
         pass

@@ -1,0 +1,1 @@
+"""Ranks on a Ray cluster. Ray places and starts one small actor for each, which then is that rank's keeper."""

@@ -1,0 +1,73 @@
+"""Reserves a place on the cluster for every rank of every replica."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import ray
+from ray.util import placement_group, placement_group_table, remove_placement_group
+
+from relight.config.parallel import Place
+from relight.config.settings import EngineSettings
+from relight.errors import StartupError
+from relight.front.ranks.ray import session
+from relight.front.ranks.ray.ranks import RayRanks
+
+_PLACING_SECONDS = 30
+
+
+class RayCluster:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self._place = settings, Place.of(settings)
+        self._replicas: list[RayRanks] = []
+        self._groups: list[Any] = []
+        self._joined = False
+
+    async def open(self) -> None:
+        await session.join()
+        self._joined, settings = True, self._settings
+        bundle = self._bundle(await asyncio.to_thread(ray.nodes))
+        bundles = [bundle] * self._place.ranks
+        self._groups = [placement_group(bundles, strategy="PACK") for _ in range(settings.data_parallel_size)]
+        try:
+            await asyncio.wait_for(asyncio.gather(*(group.ready() for group in self._groups)), _PLACING_SECONDS)
+        except TimeoutError:
+            free = await asyncio.to_thread(ray.available_resources)
+            kind, amount = next(iter(bundle.items()))
+            raise StartupError(
+                f"Ray found no room in {_PLACING_SECONDS} s for {self._count} rank(s) with {amount:g} {kind} each. The "
+                f"cluster has {free.get(kind, 0):g} free beside those that were placed. Look at `ray status`, or lower "
+                f"the parallel sizes{' or --threads' * (kind == 'CPU')}."
+            ) from None
+        for group in self._groups:
+            placed = (await asyncio.to_thread(placement_group_table, group))["bundles_to_node_id"]
+            nodes = [placed[rank] for rank in range(self._place.ranks)]
+            self._replicas.append(RayRanks(self._place, group, bundle, nodes, self._replicas))
+
+    def ranks(self, replica: int) -> RayRanks:
+        return self._replicas[replica]
+
+    def close(self) -> None:
+        if not self._joined:
+            return
+        self._joined = False
+        for replica in self._replicas:
+            replica.close()
+        for group in self._groups if ray.is_initialized() else ():
+            with contextlib.suppress(Exception):  # the cluster may be gone. If not, it cleans up when we are
+                remove_placement_group(group)
+        session.leave()
+
+    @property
+    def _count(self) -> int:
+        return self._place.ranks * self._settings.data_parallel_size
+
+    def _bundle(self, nodes: list[dict[str, Any]]) -> dict[str, float]:
+        """What each rank reserves. On CPUs the ranks divide the cluster, so that they spread over its nodes."""
+        settings, resources = self._settings, [node["Resources"] for node in nodes if node["Alive"]]
+        may_use_gpus = settings.device != "cpu" and settings.kernels != "native"
+        if may_use_gpus and (settings.device.startswith("cuda") or any(each.get("GPU") for each in resources)):
+            return {"GPU": 1}
+        cpus = [each["CPU"] for each in resources if each.get("CPU")] or [1]
+        each = min(cpus) / -(-self._count // len(cpus))
+        return {"CPU": settings.threads or int(each) or int(each * 1000) / 1000}

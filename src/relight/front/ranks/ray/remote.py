@@ -1,0 +1,124 @@
+"""The front's handle on one rank's actor."""
+
+import asyncio
+import contextlib
+import mmap
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from relight.front.ranks.engine_process import HasDescriptor
+from relight.front.ranks.ray.actor import RankActor
+from relight.front.recovery.incident import Death
+from relight.front.recovery.watchdog import Activity
+from relight.messages import ToEngine, ToFront
+
+_SILENCE_SECONDS = 3  # an actor does nothing that takes long, so then its node is as good as lost
+
+
+class RemoteRank:
+    def __init__(self, group: Any, replica: int, rank: int, bundle: dict[str, float], node: str) -> None:
+        self.node, self.address = node, ""  # as last known
+        self._options = {
+            "num_cpus": bundle.get("CPU", 0),
+            "num_gpus": bundle.get("GPU", 0),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank),
+        }
+        self._name = replica, rank
+        self._actor: Any = None
+        self._generation = 0
+        self._tasks: list[asyncio.Task[None]] = []  # none unless its rank is alive
+        self._unsent: asyncio.Queue[tuple[ToEngine, list[bytes]]] = asyncio.Queue()
+        self._on_death: Callable[[Death], None] = lambda death: None
+        self._activity, self._asked_at = Activity("runnable"), 0.0
+
+    @property
+    def has_actor(self) -> bool:
+        return self._actor is not None
+
+    @property
+    def actor(self) -> Any:
+        """A lost one is replaced, as soon as Ray has a node for its bundle."""
+        if self._actor is None:
+            self._actor = ray.remote(RankActor).options(**self._options).remote(*self._name)
+        return self._actor
+
+    def follow(self, generation: int, on_message: Callable[[ToFront], None], on_death: Callable[[Death], None]) -> None:
+        """Its actor has started the rank."""
+        self._generation, self._on_death, self._unsent = generation, on_death, asyncio.Queue()
+        self._activity, self._asked_at = Activity("runnable"), 0.0
+        self._tasks = [asyncio.create_task(self._guard(work)) for work in (lambda: self._read(on_message), self._write)]
+
+    def send(self, message: ToEngine, *files: HasDescriptor) -> None:
+        if self._tasks:
+            self._unsent.put_nowait((message, [mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:] for file in files]))
+
+    def kill(self, *, at_once: bool) -> None:
+        async def insist() -> None:
+            await asyncio.wait_for(self._actor.kill.remote(self._generation, at_once=at_once), _SILENCE_SECONDS)
+
+        self._run(insist)
+
+    def activity(self) -> Activity:
+        """The answer to the question before. The watchdog asks several times a second, or not at all."""
+
+        async def ask() -> None:
+            self._activity = await self._actor.activity.remote()
+            self._asked_at = 0.0
+
+        if not self._asked_at:
+            self._asked_at = time.monotonic()
+            self._run(ask)
+        elif time.monotonic() - self._asked_at > _SILENCE_SECONDS / 3:
+            return Activity("asleep")
+        answer, self._activity = self._activity, Activity(self._activity.state)
+        return answer
+
+    def discard(self) -> None:
+        """Ends the actor. Its rank's process and memory go with it."""
+        self._stop_following()
+        if self._actor is not None and ray.is_initialized():
+            with contextlib.suppress(RayError):
+                ray.kill(self._actor)
+        self._actor = None
+
+    async def _read(self, on_message: Callable[[ToFront], None]) -> None:
+        while True:
+            for event in await self._actor.events.remote():
+                if isinstance(event, Death):
+                    self._stop_following()
+                    self._on_death(event)
+                    return
+                on_message(event)
+
+    async def _write(self) -> None:
+        """One call at a time, as Ray would run several in any order."""
+        while True:
+            messages = [await self._unsent.get(), *(self._unsent.get_nowait() for _ in range(self._unsent.qsize()))]
+            await self._actor.send.remote(self._generation, messages)
+
+    def _run(self, work: Callable[[], Any]) -> None:
+        if self._tasks:
+            self._tasks = [*(task for task in self._tasks if not task.done()), asyncio.create_task(self._guard(work))]
+
+    async def _guard(self, work: Callable[[], Any]) -> None:
+        try:
+            await work()
+        except (RayError, TimeoutError) as error:
+            self.discard()
+            self._on_death(Death(f"its Ray actor on {self.address} was lost: {summary(error)}", killed=True))
+
+    def _stop_following(self) -> None:
+        while self._tasks:
+            self._tasks.pop().cancel()
+
+
+def summary(error: BaseException) -> str:
+    """Ray's messages run to many lines. The last has the cause."""
+    if isinstance(error, TimeoutError):
+        return f"it didn't answer for {_SILENCE_SECONDS} s"
+    return f"{(str(error).strip().splitlines() or [type(error).__name__])[-1].strip():.300}".rstrip(".")
