@@ -161,3 +161,12 @@ def test_a_batch_has_no_more_adapters_than_slots_and_a_busy_one_does_not_starve_
         scheduler.commit(plan, runner.sample(plan))
         batches.append({chunk.sequence.id: chunk.adapter_slot for chunk in plan})
     assert batches[:4] == [{0: 0, 1: 1, 4: -1}, {0: 0, 1: 1, 4: -1}, {1: 1, 2: 0, 4: -1}, {2: 0, 3: 1, 4: -1}]
+
+
+def test_a_pipeline_gives_each_stage_a_share_of_the_streams():
+    scheduler, runner = fake(stages=3)
+    for index in range(7):
+        scheduler.add(Admit(index, [index], Decoding(max_tokens=9)))
+    next(steps(scheduler, runner))
+    plans = [scheduler.plan() for _ in range(4)]
+    assert [[chunk.sequence.id for chunk in plan] for plan in plans] == [[0, 1, 2], [3, 4, 5], [6], []]

@@ -2,6 +2,7 @@
 
 import zlib
 from array import array
+from collections import deque
 from itertools import pairwise
 
 from relight.backends.sampling import noise_key
@@ -96,3 +97,25 @@ class FakeExecutor:
 
     def score(self, rows):
         return [_score(self._contexts[what.row], what.resolved(self._samples).token_id) for what in rows]
+
+
+class FakePipeline(FakeExecutor):
+    """It is its own followers. The first stage does all the work, as soon as a step is started."""
+
+    def __init__(self, memory, pool):
+        super().__init__(memory, pool)
+        self.on_their_way = deque()
+
+    def start(self, step, adapters):
+        assert step.token_ids.min() >= 0, "the first stage has no samples to refer to"
+        super().forward(step)
+        self.on_their_way.append(self._contexts)
+
+    def forward(self, step):
+        self._contexts = self.on_their_way.popleft()
+
+    def join(self, step, adapters):
+        pass
+
+    def call_roll(self):
+        pass

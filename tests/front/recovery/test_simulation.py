@@ -1,264 +1,26 @@
-"""The real journal, supervisor, engine loop and scheduler over a fake model, under seeded faults."""
+"""One replica in the simulated world."""
 
-import random
-from collections import Counter, deque
-from types import SimpleNamespace
+import dataclasses
+from collections import Counter
 
 import pytest
 
-from relight.engine.block_pool import BlockPool
-from relight.engine.loop import EngineLoop
-from relight.engine.runner import Runner
-from relight.engine.scheduler import Scheduler, SchedulerConfig
+from relight.engine.scheduler import SchedulerConfig
 from relight.errors import PoisonError, UnavailableError
-from relight.front.recovery.incident import Death
-from relight.front.recovery.journal import Entry
-from relight.front.recovery.quarantine import Quarantine
-from relight.front.recovery.supervisor import Supervisor
-from relight.front.recovery.watchdog import Activity
-from relight.messages import Capacity, Decoding, Precedent, Ready
-from tests.support.fake_engine import VOCAB, FakeExecutor, FakeMemory, expected_prompt_scores, expected_tokens
-
-BLOCK = 4
-POISON = VOCAB  # as a prompt's first token
-
-
-class CrashError(BaseException):
-    pass
-
-
-class HangError(BaseException):
-    pass
-
-
-class Engine:
-    """One process. It is its own channel."""
-
-    def __init__(self, world, generation):
-        self.world, self.generation = world, generation
-        self.inbox, self.outbox, self._held = deque(), deque(), []
-        self.state, self.loop, self.by_chance = "starting", None, False
-        self._ruined = False
-
-    def receive(self, timeout):
-        return [self.inbox.popleft() for _ in range(self.world.rng.randint(bool(self.inbox), len(self.inbox)))]
-
-    def hold(self, message):
-        self._held.append(message)
-
-    def send(self, message):
-        self.world.maybe_fail()
-        self.hold(message)
-        self.flush()
-
-    def flush(self):
-        self.outbox += self._held
-        self._held.clear()
-
-    def turn(self):
-        world = self.world
-        try:
-            if self.state == "running":
-                self.loop.turn()
-            elif self.state == "starting":
-                pool = BlockPool(world.blocks, world.memory)
-                self._runner = Runner(FakeExecutor(world.memory, pool), BLOCK, adapters=None)
-                runner = SimpleNamespace(forward=self._forward, start_sampling=self._sample, followers=None)
-                runner.start, runner.sample = self._runner.start, self._runner.sample
-                scheduler = Scheduler(world.config, pool)
-                self.loop = EngineLoop(self, scheduler, runner, lambda: world.now, overlap=world.overlap)
-                capacity = Capacity(BLOCK * world.blocks, world.config.max_sequences, 0, 0, world.blocks)
-                self.send(Ready("fake", Precedent(capacity, []), 0, 0, [], []))
-                self.state = "running"
-        except CrashError:
-            self.state = "dead"
-        except HangError:
-            self.state = "hung"
-
-    def _forward(self, plan):
-        self.world.maybe_fail()
-        for chunk in plan:
-            if chunk.sequence.tokens[0] == POISON and self.world.poison_strikes(chunk):
-                if not self.world.late_faults:
-                    raise self.world.poison_effect
-                self._ruined = True
-        self._runner.forward(plan)
-        self.world.maybe_fail()
-
-    def _sample(self, plan):
-        """Like a GPU's, a late fault shows only when its step is read, after the next has been launched."""
-        outputs, ruined = self._runner.start_sampling(plan), self._ruined
-
-        def read():
-            if ruined:
-                self.world.seen["late faults"] += 1
-                raise self.world.poison_effect
-            return outputs()
-
-        return read
-
-
-class Client:
-    def __init__(self, name, prompt, decoding):
-        self.entry = Entry(name, prompt, decoding, self, name.encode())
-        self.tokens, self.scores, self.endings = [], [], []
-
-    def on_output(self, output):
-        assert not self.endings
-        self.tokens += output.token_ids
-        self.scores += output.prompt_scores
-        self.endings += [output.finish_reason] * bool(output.finish_reason)
-
-    def on_error(self, error):
-        assert not self.endings
-        self.endings.append(error)
-
-
-class World:
-    """The supervisor's host."""
-
-    def __init__(self, seed, max_restarts=100):
-        rng = self.rng = random.Random(seed)
-        self.now, self.started, self.given_up = 0.0, False, None
-        self.config = SchedulerConfig(
-            rng.randint(1, 6), rng.randint(4, 30), 8, BLOCK, prefix_caching=rng.random() < 0.8
-        )
-        self.blocks, self.overlap, self.late_faults = 14, seed % 3 > 0, seed % 3 == 2
-        self.memory, self.engine, self.late = FakeMemory(BLOCK), None, []
-        self.faults_left, self.fault_rate = rng.randint(0, 6), rng.choice([0.01, 0.05, 0.3])
-        self.poison_effect, position = rng.choice([CrashError, CrashError, HangError]), rng.randint(1, 9)
-        self.poison_strikes = lambda chunk: chunk.end >= position
-        self.seen, self._struck_an_investigation = Counter(), False
-        self.supervisor = Supervisor(self, lambda: self.now, len, max_restarts, Quarantine(lambda: self.now))
-
-    def maybe_fail(self):
-        if not (self.started and self.faults_left and self.rng.random() < self.fault_rate):
-            return
-        # Chance that strikes twice in one investigation can't be told from poison.
-        investigating = bool(self.supervisor._suspects.on_trial())
-        if investigating and self._struck_an_investigation:
-            return
-        self._struck_an_investigation = investigating
-        self.engine.by_chance = True
-        self.faults_left -= 1
-        self.seen[f"fault while {self.engine.state}"] += 1
-        raise self.rng.choice([CrashError, CrashError, HangError])
-
-    def launch(self, generation, *, wipe_cache, shrink):
-        assert self.engine is None, "two engines would share the pool"
-        self.seen["wipes"] += wipe_cache
-        self.memory = FakeMemory(BLOCK) if wipe_cache else self.memory
-        self.engine = Engine(self, generation)
-
-    def send(self, message):
-        self.engine.inbox.append(message)
-
-    def kill(self):
-        assert self.engine.state in ("hung", "dead"), "the watchdog fired on a healthy engine"
-        self.seen["hangs"] += 1
-        self.engine.state = "dead"
-
-    def activity(self):
-        return Activity("asleep")
-
-    def can_be_spared(self):
-        return False
-
-    def report(self, incident):
-        self.seen["incidents"] += 1
-
-    def warn(self, text):
-        self.seen["narrowed"] += "not apart" in text
-
-    def on_started(self):
-        self.started = True
-
-    def on_given_up(self, error):
-        self.given_up = error
-
-    def advance(self):
-        rng, engine = self.rng, self.engine
-        self.now += 0.01 if engine and (engine.state != "hung" or engine.outbox) else 1
-        if engine:
-            engine.turn()
-            for _ in range(rng.randint(0, 4)):
-                if engine.outbox:
-                    self.supervisor.on_message(engine.generation, engine.outbox.popleft())
-            if engine.state == "dead" and not engine.outbox:
-                self._bury(engine)
-        if self.late and rng.random() < 0.3:
-            self.seen["late messages"] += 1
-            self.supervisor.on_message(*self.late.pop(rng.randrange(len(self.late))))
-        self.supervisor.tick()
-
-    def _bury(self, engine):
-        # What it never got to send turns up later, in any order.
-        self.late += [(engine.generation, message) for message in engine._held]
-        self.engine = None
-        self.supervisor.on_death(
-            engine.generation, Death("simulated", killed=engine.by_chance and self.rng.random() < 0.5)
-        )
-
-    def settle(self):
-        for _ in range(2000):
-            if self.supervisor.ready and not self.supervisor.journal.live:
-                return
-            self.advance()
-        raise AssertionError("something is left in the journal")
-
-    def run(self, clients, meddle=True):
-        arrivals, supervisor = clients[::-1], self.supervisor
-        for _ in range(20_000):
-            if self.started and not arrivals and all(client.endings for client in clients):
-                return
-            self.advance()
-            while self.started and arrivals and (not meddle or self.rng.random() < 0.5):
-                supervisor.submit(arrivals.pop().entry)
-            client, chance = self.rng.choice(clients), self.rng.random()
-            if meddle and client not in arrivals and not client.endings:
-                if chance < 0.005:
-                    client.endings.append("cancelled")
-                    supervisor.cancel([client.entry])
-                elif chance < 0.02 or client.entry.paused:
-                    supervisor.set_paused([client.entry], not client.entry.paused)
-        raise AssertionError("some request never ends")
-
-
-def make_clients(rng, count):
-    stem = rng.choices(range(VOCAB), k=16)
-    return [
-        Client(
-            f"request {index}",
-            stem[: rng.randint(0, 16)] + rng.choices(range(VOCAB), k=rng.randint(1, 4)),
-            Decoding(
-                max_tokens=rng.randint(1, 10),
-                seed=index,
-                stop_token_ids=frozenset(rng.choices(range(VOCAB), k=2)),
-                prompt_logprobs=rng.choice([None, None, 0]),
-            ),
-        )
-        for index in range(count)
-    ]
-
-
-def poison_client(name="poison"):
-    return Client(name, [POISON, 1, 2], Decoding(max_tokens=40))
-
-
-def assert_right(client):
-    entry = client.entry
-    (ending,) = client.endings
-    expected = expected_tokens(entry.prompt_ids, entry.decoding)
-    assert client.tokens == expected[: len(client.tokens)]
-    if ending == "cancelled":
-        return
-    if entry.request_id == "poison":
-        assert isinstance(ending, PoisonError)
-    else:
-        assert (ending in ("stop", "length"), client.tokens) == (True, expected)
-        assert client.scores == (
-            expected_prompt_scores(entry.prompt_ids) if entry.decoding.prompt_logprobs == 0 else []
-        )
+from relight.messages import Decoding
+from tests.support.fake_engine import (
+    VOCAB,
+)
+from tests.support.simulation import (
+    BLOCK,
+    Client,
+    CrashError,
+    HangError,
+    World,
+    assert_right,
+    make_clients,
+    poison_client,
+)
 
 
 def test_each_request_ends_exactly_once_with_the_right_tokens():
@@ -276,6 +38,22 @@ def test_each_request_ends_exactly_once_with_the_right_tokens():
         seen += world.seen
     for kind in ("fault while starting", "fault while running", "hangs", "wipes", "late messages", "late faults"):
         assert seen[kind] > 100, seen
+
+
+def test_a_pipeline_does_too():
+    seen = Counter()
+    for seed in range(1000):
+        print("seed", seed)
+        world = World(seed)
+        world.overlap = world.late_faults = False
+        world.config = dataclasses.replace(world.config, stages=2 + seed % 3)
+        clients = make_clients(world.rng, world.rng.randint(1, 7)) + [poison_client() for _ in range(seed % 2)]
+        world.run(clients)
+        for client in clients:
+            assert_right(client)
+        world.settle()
+        seen += world.seen
+    assert seen["crashes with three steps in flight"] > 100, seen
 
 
 def calm_world(seed, **options):

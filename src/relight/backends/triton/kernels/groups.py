@@ -85,8 +85,8 @@ def _combine(results: tensor, shares: tensor, out: tensor, WIDTH: constexpr, TOP
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP):
         choice = token * TOP + rank
-        share = tl.load(shares + choice)  # nothing was written for another rank's expert
-        total += tl.load(results + choice * WIDTH + columns, (columns < WIDTH) & (share != 0), 0).to(tl.float32) * share
+        share, result = tl.load(shares + choice), tl.load(results + choice * WIDTH + columns, columns < WIDTH)
+        total += tl.where(share == 0, 0, result.to(tl.float32)) * share  # another rank's expert has written nothing
     tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
 
 

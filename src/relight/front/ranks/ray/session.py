@@ -6,11 +6,13 @@ import logging
 import os
 import shutil
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray._private import ray_constants, services
 
 from relight.errors import StartupError
 
@@ -41,23 +43,42 @@ class _Session:
                 ray.shutdown()
                 if self._local_files:
                     shutil.rmtree(self._local_files, ignore_errors=True)
+                    if not (latest := self._local_files.with_name("session_latest")).exists():
+                        latest.unlink(missing_ok=True)
 
     def _connect(self) -> None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         quiet: dict[str, Any] = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR}
         self._local_files = None
         try:
-            # Ray refuses this size if it finds a cluster to join, and has no other public way to say which it will do.
-            with contextlib.suppress(ValueError):
-                local: Any = ray.init(object_store_memory=_LEAST_OBJECT_STORE, **quiet)
-                self._local_files = Path(local["session_dir"])
-                log.info("No Ray cluster was found, so this host runs one of its own.")
-            if not self._local_files:
+            if services.canonicalize_bootstrap_address(None):  # type: ignore[arg-type]
                 ray.init(**quiet)
+            else:
+                log.info("No Ray cluster was found, so this host starts one of its own, on loopback.")
+                with _kept_to_this_host():
+                    local: Any = ray.init("local", object_store_memory=_LEAST_OBJECT_STORE, **quiet)
+                self._local_files = Path(local["session_dir"])
         except Exception as error:
             reason = " ".join(str(error).split()) or type(error).__name__
             raise StartupError(f"Can't connect to Ray. Look at RAY_ADDRESS and `ray status`. {reason:.600}") from None
         self._ours = True
+
+
+@contextlib.contextmanager
+def _kept_to_this_host() -> Iterator[None]:
+    """For the processes that start meanwhile."""
+    ray_constants.ENABLE_RAY_CLUSTER = False  # read from the variable below, when Ray was imported
+    # Even with reporting off, Ray's head asks the clouds' metadata addresses where it runs. No setting stops that, but
+    # with a proxy of no known kind, its requests fail before they open a socket.
+    changes = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "http_proxy": "off://off", "no_proxy": "localhost,127.0.0.1"}
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 _session = _Session()
