@@ -11,6 +11,7 @@ from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 
 FinishReason = Literal["stop", "length"]
+LOOPBACK = "127.0.0.1"
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -96,7 +97,7 @@ class Seat(Struct, frozen=True):
     gpu: int = 0  # counting from --device, if it uses one,
     gpus: int = 1  # of so many that it should find
     most_threads: int = 0  # the cores that a cluster has reserved for it
-    address: str = "127.0.0.1"  # its host's, as the other ranks reach it
+    address: str = LOOPBACK  # its host's, as the other ranks reach it
 
 
 class Launch(Message):

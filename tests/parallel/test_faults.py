@@ -199,7 +199,8 @@ def test_a_rank_that_fails_at_start_up_has_the_last_line(tiny_model, action, cau
 def test_nothing_is_left_when_the_front_is_killed(tiny_model):
     before = set(Path("/dev/shm").iterdir())
     with FaultyServer(tiny_model, *GRID, "-dp", 2) as server:
-        assert len(family := family_of(server)) == 8
+        family = family_of(server)
+        assert len(family) == 8
         family[1].suspend()
         server.process.kill()
         wait_until(lambda: all(map(is_gone, family)), "the ranks to die")

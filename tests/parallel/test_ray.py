@@ -49,7 +49,7 @@ def test_a_model_is_split_across_two_nodes_and_outlives_a_rank_and_a_node(tiny_m
             assert running() == expected[:4]
             titles = [title for title, _ in entries(server)]
             assert titles[0] == "Engine 1 (rank 1) failed: SIGSEGV (Segmentation fault)"
-            assert titles[1].startswith(f"Engine 2 (rank {rank}) failed: its Ray actor on 127.0.0.1 was lost"), titles
+            assert titles[1].startswith(f"Engine 2 (rank {rank}) failed: its Ray actor on 127.0.0.3 was lost"), titles
 
             server.process.kill()
             wait_until(lambda: not ray.engines(head) + ray.engines(spare), "the ranks to end with the front")

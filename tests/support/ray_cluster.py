@@ -1,4 +1,4 @@
-"""A real Ray cluster on loopback, with a token, whose nodes are `ray start` processes."""
+"""A real Ray cluster behind a token. Its nodes are `ray start` processes, each with a loopback address."""
 
 import contextlib
 import secrets
@@ -15,12 +15,12 @@ from tests.support.server import is_gone, wait_until
 
 # Ray's head would ask the clouds' metadata addresses where it is, and report that reporting is off.
 _OFFLINE = {"http_proxy": "off://off", "https_proxy": "off://off", "no_proxy": "localhost,127.0.0.1"}
-_OFFLINE |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OFFLINE |= {"RAY_USAGE_STATS_ENABLED": "0"}
 _QUICK_HEALTH_CHECKS = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "500"}
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server(("127.0.0.2", 0)) as probe:
         return probe.getsockname()[1]
 
 
@@ -50,9 +50,10 @@ class Ray:
             role = [f"--address={environment['RAY_ADDRESS']}"]
         else:
             role = ["--head", f"--port={(port := free_port())}", "--include-dashboard=false"]
-            environment |= _OFFLINE | _QUICK_HEALTH_CHECKS | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+            environment |= _OFFLINE | _QUICK_HEALTH_CHECKS | {"RAY_ADDRESS": f"127.0.0.2:{port}"}
         options = [f"--num-cpus={cpus}", "--object-store-memory=80000000", "--min-worker-port=0", "--max-worker-port=0"]
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role, *options]
+        address = f"--node-ip-address=127.0.0.{2 + len(self.nodes)}"
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role, address, *options]
         with (log := self.folder / f"node-{len(self.nodes)}.log").open("w") as output:
             own = {name: value for name, value in environment.items() if name != "RAY_ADDRESS"}
             own["PYTHONUNBUFFERED"] = "1"

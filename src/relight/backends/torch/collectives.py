@@ -16,6 +16,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from relight.backends.wiring import Wiring
 from relight.errors import LostRankError, StartupError
+from relight.messages import LOOPBACK
 
 _NEVER = timedelta(days=7)  # the front's watchdog finds a stuck rank, and knows how long a step should take
 
@@ -27,9 +28,10 @@ class Collectives:
             raise StartupError(f"A model can be split only over CPUs or CUDA GPUs, not over --device {device}.")
         self._wiring, self._place, self._ordered = wiring, wiring.place, ordered and wiring.place.shards > 2
         place, self._unsent = wiring.place, deque[tuple[Any, Tensor]]()
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if (interface := _interface_of(wiring.address)) and (_is_loopback(wiring) or variable not in os.environ):
-                os.environ[variable] = interface
+        if interface := _interface_of(wiring.address):
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                if wiring.address == LOOPBACK or variable not in os.environ:
+                    os.environ[variable] = interface
         with self._reaching():
             library = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(
@@ -110,11 +112,8 @@ class Collectives:
             raise LostRankError(str(error)) from error
 
 
-def _is_loopback(wiring: Wiring) -> bool:
-    return wiring.address in ("127.0.0.1", "::1")
-
-
 def _interface_of(address: str) -> str | None:
     """The libraries take an interface's name. By default they go by the host's name, which may lead anywhere."""
+    wanted = LOOPBACK if address.startswith("127.") else address
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(each.address == address for each in own)), None)
+    return next((name for name, own in interfaces if any(each.address == wanted for each in own)), None)

@@ -17,10 +17,9 @@ from relight.front.ranks.ray.actor import Whereabouts
 from relight.front.ranks.ray.remote import RemoteRank, summary
 from relight.front.recovery.incident import Death
 from relight.front.recovery.watchdog import Activity
-from relight.messages import Launch, Loading, Seat, ToEngine
+from relight.messages import LOOPBACK, Launch, Loading, Seat, ToEngine
 from relight.version import __version__
 
-_LOOPBACK = "127.0.0.1"
 _LENDING_SECONDS = 2
 _DOWNLOAD_REPORT_SECONDS = 10
 
@@ -127,7 +126,7 @@ class RayRanks:
 
     async def _connect(self, one_node: bool) -> None:
         leader, secret = self._place.leader, secrets.token_bytes(32)
-        meeting = await self._call(leader, "listen", _LOOPBACK if one_node else self._remotes[leader].address)
+        meeting = await self._call(leader, "listen", LOOPBACK if one_node else self._remotes[leader].address)
         followers = [rank for rank in range(self._place.ranks) if rank != leader]
         await asyncio.gather(
             self._call(leader, "accept", len(followers), secret),
@@ -138,7 +137,7 @@ class RayRanks:
         """Ray shows each actor only its own GPU."""
         own = self._remotes[rank]
         neighbours = [each for replica in self._replicas for each in replica._remotes if each.node == own.node]
-        address = _LOOPBACK if one_node else own.address
+        address = LOOPBACK if one_node else own.address
         return Seat(rank, own.node, neighbours.index(own), len(neighbours), 0, 1, self._threads, address)
 
     async def _call(self, rank: int, method: str, *arguments: object, **keywords: object) -> Any:
