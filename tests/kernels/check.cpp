@@ -9,6 +9,7 @@
 #include <string>
 
 #include "instruction_sets.h"
+#include "mailbox.h"
 #include "scenes.h"
 
 namespace {
@@ -94,6 +95,32 @@ void check_pool() {
   }
 }
 
+// Threads stand for ranks. One of them spins, and the others sleep at once.
+void check_mailboxes() {
+  constexpr int kRanks = 3, kWidth = 21, kMostTokens = 5, kFloats = kMostTokens * padded(kWidth);
+  const std::size_t bytes = Mailbox::bytes(2, kFloats);
+  Scratch scratch;
+  char* memory = static_cast<char*>(std::memset(scratch.take<char>(kRanks * bytes), 0, kRanks * bytes));
+  std::atomic<int> wrong = 0;
+  const auto play = [&](int rank) {
+    ThreadPool pool(1);
+    std::vector<Mailbox> all;
+    for (int each = 0; each < kRanks; ++each) all.emplace_back(memory + each * bytes, 2, kFloats, rank ? 0 : 50);
+    Floats x(kFloats), sum(kFloats);
+    for (int round = 0; round < 3000; ++round) {
+      Step step{};
+      step.tokens = 1 + round % kMostTokens;
+      std::fill(x.begin(), x.end(), float(round * (rank + 1)));
+      all[rank].post(pool, step, {x.data(), kWidth, false}, {});
+      sum_posts(pool, step, {&all[0], &all[1], &all[2]}, {sum.data(), kWidth, false});
+      wrong += sum[(step.tokens - 1) * padded(kWidth) + kWidth - 1] != float(6 * round);
+    }
+  };
+  std::thread first(play, 0), second(play, 1);
+  play(2), first.join(), second.join();
+  expect(wrong == 0, "each rank gets each sum");
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -101,6 +128,7 @@ int main(int count, char** arguments) {
   check_products();
   check_the_rest();
   check_pool();
+  check_mailboxes();
   for (const auto& [name, kernels] : usable_kernels()) std::printf("%s ", name.c_str());
   std::printf("- %d checks, %d failed\n", checks, failures);
   return failures > 0;

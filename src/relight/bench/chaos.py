@@ -109,6 +109,8 @@ class _Load:
 
 
 def run_chaos(settings: EngineSettings, plan: ChaosPlan) -> Outcome:
+    if settings.distributed_executor_backend == "ray":
+        raise RelightError("This benchmark can signal only ranks that its own server has started, and so none on Ray.")
     vocab_size = locate_model(settings).config.vocab_size
     rng, outcome = random.Random(settings.seed), Outcome()
     requests = [_request(rng, index, plan, vocab_size) for index in range(plan.streams)]
@@ -135,8 +137,8 @@ def run_chaos(settings: EngineSettings, plan: ChaosPlan) -> Outcome:
             let_tokens_flow()
             for count, fatal in zip(range(1, plan.faults + 1), cycle(_FATAL_SIGNALS), strict=False):
                 fault = signal.SIGSTOP if plan.stop_every and count % plan.stop_every == 0 else fatal
-                engine, load.longest_gap = server.engine(), 0.0
-                engine.send_signal(fault)
+                engine, load.longest_gap = rng.choice(server.ranks()), 0.0
+                server.strike(engine, fault)
                 recovered = wait(partial(server.has_replaced, engine)) and let_tokens_flow()
                 outcome.stalls[fault.name].append(load.longest_gap)
                 report(count, plan.faults)

@@ -91,7 +91,16 @@ def _explained(report: Report, engine: TimedEngine, phases: Mapping[str, Phase],
         if profiler:
             report.paragraphs.append("There is no profile: only the native kernels say which operation is running.")
         return report
-    add_limits(report, phases, engine.ready, engine.settings.threads)
+    settings = engine.settings
+    if (
+        settings.data_parallel_size * settings.pipeline_parallel_size > 1
+        or settings.distributed_executor_backend == "ray"
+    ):
+        report.paragraphs.append(
+            "There is no share of the machine's limit: it is known only for one batch on one host."
+        )
+    else:
+        add_limits(report, phases, engine.ready, settings.threads and settings.threads * settings.tensor_parallel_size)
     if profiler:
         profiler.add_to(report)
     return report

@@ -35,7 +35,8 @@ class LocalServer:
         except BaseException:
             self.close()
             raise
-        threading.Thread(target=lambda: all(log), daemon=True).start()
+        self._takeovers = self._expected_takeovers = 0
+        threading.Thread(target=self._read_log, args=[log], daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -51,18 +52,31 @@ class LocalServer:
     def running(self) -> bool:
         return self._process.poll() is None
 
-    def engine(self) -> psutil.Process:
-        """The oldest child, as there may be a spare."""
-        return min(self._front.children(), key=psutil.Process.create_time)
+    def ranks(self) -> list[psutil.Process]:
+        """Of every replica, in their order. A spare has the name of its rank, but is younger."""
+        named: dict[str, psutil.Process] = {}
+        for child in sorted(self._front.children(), key=psutil.Process.create_time):
+            if "relight.engine" in (command := child.cmdline()):
+                named.setdefault(command[command.index("relight.engine") + 1], child)
+        return [named[name] for name in sorted(named)]
 
     def footprint(self) -> Footprint:
         """Leaves out the shared weights and KV pool, of which a new engine has at first touched only a part."""
-        processes = [self._front, self.engine()]
+        processes = [self._front, *self.ranks()]
         own = [each for process in processes for each in process.memory_maps() if "memfd:relight" not in each.path]
         return Footprint(sum(each.pss for each in own), sum(process.num_fds() for process in processes))
 
     def has_replaced(self, engine: psutil.Process) -> bool:
-        return not engine.is_running() and self.is_ready()
+        """The one that was struck last. The log has to tell, as another replica may keep the server ready."""
+        return not engine.is_running() and self._takeovers > self._expected_takeovers and self.is_ready()
+
+    def strike(self, engine: psutil.Process, number: int) -> None:
+        self._expected_takeovers = self._takeovers
+        engine.send_signal(number)
+
+    def _read_log(self, log: Iterator[str]) -> None:
+        for line in log:
+            self._takeovers += "has taken over" in line
 
     def is_ready(self) -> bool:
         try:
