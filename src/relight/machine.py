@@ -55,6 +55,12 @@ def out_of_memory_kills(root: Path = _ROOT) -> int:
     return 0
 
 
+def is_container(root: Path = _ROOT) -> bool:
+    """By the marks that Docker, Podman, systemd and Kubernetes leave."""
+    marks = (root / ".dockerenv", root / "run/.containerenv")
+    return any(map(Path.exists, marks)) or any(name in os.environ for name in ("container", "KUBERNETES_SERVICE_HOST"))
+
+
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's group and its ancestors, in cgroup version 1 or 2. Inside a container only some exist."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -202,6 +202,7 @@ class SequenceOutput(Struct, array_like=True):
     finish_reason: FinishReason | None = None
     error: str | None = None
     dead_end: bool = False  # the error is that its constraints allow no token
+    guessed: int = 0  # tokens that the step checked. All of its token_ids but the last were among them
 
 
 class StepStarted(Message):
@@ -211,6 +212,9 @@ class StepStarted(Message):
     """
 
     chunks: list[tuple[int, int, int]]  # sequence id, start position, end position
+    running: int = 0
+    used_blocks: int = 0
+    preemptions: int = 0  # by this engine so far
 
 
 class StepDone(Message):

@@ -6,7 +6,8 @@ import pytest
 from relight import SamplingParams, StartupError
 from relight.config.model.generation import read_generation_defaults
 from relight.config.model.reading import read_model_config
-from relight.config.settings import EngineSettings, build_settings
+from relight.config.reading import build_settings
+from relight.config.settings import EngineSettings
 from tests.support.checkpoints import copy_model
 
 

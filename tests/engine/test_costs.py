@@ -83,3 +83,14 @@ def test_resumed_sequences_do_not_stretch_the_step(work):
     for index in range(1, 40):
         scheduler.add(Admit(index, [index] * 14, Decoding(max_tokens=9), output_ids=[1]))
     assert 0.2 < costs.seconds(Load.of(scheduler.plan())) < 0.3
+
+
+def test_a_prompt_is_cut_for_a_stream_that_is_in_another_stage(work):
+    costs = StepCosts(work, 270e6, 23e3)
+    costs.observe(Load(1, 1, 1, 1), 0.05)
+    scheduler = Scheduler(SchedulerConfig(8, 1024, 128, 16, stages=2), BlockPool(2000, DeviceKvStore()), costs)
+    scheduler.add(Admit(0, [1], Decoding(max_tokens=9)))
+    scheduler.commit(scheduler.plan(), [SequenceOutput(0, 0, [1])])
+    assert len(scheduler.plan()) == 1
+    scheduler.add(Admit(1, [2] * 2000, Decoding(max_tokens=9)))
+    assert 0.2 < costs.seconds(Load.of(scheduler.plan())) < 0.3

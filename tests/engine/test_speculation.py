@@ -10,7 +10,8 @@ import torch
 
 from relight import LLM, SamplingParams, StructuredOutputsParams
 from relight.config.model.work import Work
-from relight.config.settings import EngineSettings, build_settings
+from relight.config.reading import build_settings
+from relight.config.settings import EngineSettings
 from relight.engine.costs import Load, StepCosts
 from relight.engine.speculation.ngram import NgramGuesser
 from relight.engine.speculation.speculator import Speculator

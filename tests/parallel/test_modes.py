@@ -55,7 +55,9 @@ def test_logprobs_are_one_ranks(models, family, sizes):
     assert_same(logprobs(folder, **layout(**sizes)), expected)
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("mixtral", {"tp": 2, "ep": True}), ("gpt2", {"pp": 2})], ids=name_of)
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("mixtral", {"tp": 2, "ep": True}), ("gpt2", {"pp": 2}), ("llama", {"dp": 2})], ids=name_of
+)
 def test_the_triton_back_end(models, family, sizes):
     if TRITON["device"] != "cpu" and torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")

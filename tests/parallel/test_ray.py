@@ -4,9 +4,15 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 
+from relight import StartupError
+from relight.config.settings import EngineSettings
+from relight.front.model_files import locate_copy
+from relight.front.ranks.ray.cluster import cpus_for_each
 from tests.parallel.test_faults import COMPLETIONS, entries, weights_of
 from tests.support.adapters import write_adapter
+from tests.support.checkpoints import files_of
 from tests.support.faults import LONG, FaultyServer
 from tests.support.ray_cluster import Ray
 from tests.support.server import is_gone, run_relight, wait_until
@@ -112,3 +118,22 @@ def test_a_rank_that_fails_to_start_on_ray_has_the_last_line(tiny_model):
         result = run_relight("serve", tiny_model, "--port", 0, *RAY, "-tp", 2, env=ray.faults.environment)
     assert result.returncode == 1
     assert "Rank 1 died while starting: RuntimeError: injected fault" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "nodes", "each"), [(2, [2, 64, 64], 64), (3, [8, 8], 4), (3, [8, 3], 3), (4, [2], 0.5)]
+)
+def test_ranks_take_as_many_cpus_as_they_all_can(ranks, nodes, each):
+    assert cpus_for_each(ranks, nodes) == each
+
+
+def test_another_node_gets_the_fronts_own_commit_or_nothing(real_model, tmp_path):
+    snapshot = files_of(real_model).path
+    (repository := tmp_path / snapshot.parents[1].name).mkdir()
+    (repository / "snapshots").symlink_to(snapshot.parent)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+    settings, on_the_front = EngineSettings(model=real_model, download_dir=str(tmp_path)), f"/elsewhere{snapshot}"
+    assert locate_copy(settings, real_model, on_the_front) == str(repository / "snapshots" / snapshot.name)
+    with pytest.raises(StartupError, match="Put them in"):
+        locate_copy(settings, real_model, f"/elsewhere/{real_model}")

@@ -115,4 +115,4 @@ def sharegpt_samples(ruler: Ruler, count: int, seed: int, path: Path) -> list[Sa
 
 
 def _load_tokenizer(name: str) -> Tokenizer:
-    return Tokenizer(hub.local_path(name) or hub.fetch_small_files(name, None))
+    return Tokenizer(hub.local_path(name) or hub.fetch_small_files(name, hub.Source()))

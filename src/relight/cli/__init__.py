@@ -1,34 +1,43 @@
 """The `relight` command. Each subcommand is one module with `add_arguments` and `run`."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 
-from relight.cli import bench, plan, replay, serve
-from relight.cli.flags import normalize
+from relight.cli import bench, chat, collect_env, complete, plan, replay, run_batch, serve
+from relight.cli.logs import command_log
+from relight.cli.parser import Parser
 from relight.errors import RelightError
 from relight.version import __version__
 
-_COMMANDS = {"serve": serve, "plan": plan, "replay": replay, "bench": bench}
+_COMMANDS = {
+    "serve": serve,
+    "chat": chat,
+    "complete": complete,
+    "run-batch": run_batch,
+    "plan": plan,
+    "bench": bench,
+    "replay": replay,
+    "collect-env": collect_env,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="relight", description="An LLM inference engine and OpenAI-compatible server."
-    )
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = Parser(prog="relight", description="An LLM inference engine and OpenAI-compatible server.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
-        # An abbreviation that works today could become ambiguous with the next flag.
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
-    values = vars(parser.parse_args(normalize(sys.argv[1:] if arguments is None else arguments)))
-    try:
-        status: int = _COMMANDS[values.pop("command")].run(values)
-    except RelightError as error:
-        print(f"relight: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        if arguments[:1] == [name]:  # declaring the others' hundreds of flags would only delay the start
+            module.add_arguments(command)
+    with command_log() as log:
+        try:
+            values = vars(parser.parse_args(arguments))
+            log.start(values.get("log_format"))
+            status: int = _COMMANDS[values.pop("command")].run(values)
+        except RelightError as error:
+            log.report_failure(error)
+            return 1
+        except KeyboardInterrupt:
+            return 130
     return status

@@ -10,11 +10,9 @@ _BENCHMARKS = {"serve": serve, "throughput": throughput, "latency": latency, "ch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    benchmarks = parser.add_subparsers(dest="benchmark", required=True)
+    benchmarks = parser.add_subparsers(dest="benchmark", metavar="BENCHMARK", required=True)
     for name, module in _BENCHMARKS.items():
-        module.add_arguments(
-            benchmarks.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
+        module.add_arguments(benchmarks.add_parser(name, help=module.__doc__, description=module.__doc__))
 
 
 def run(values: Mapping[str, Any]) -> int:

@@ -1,67 +1,93 @@
-"""Derives command-line flags from a settings struct."""
+"""Derives command-line flags from the settings structs, and settings from what was given."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from relight.config import inert
-from relight.config.settings import Settings, build_settings, flag
+from relight.cli.parser import HIDDEN_HEADING, JSON
+from relight.config import vllm
+from relight.config.reading import choices, flag, read_settings
+from relight.config.settings import EngineSettings
+from relight.errors import StartupError
 
-_SHORT = {
-    "quantization": ["-q"],
-    "speculative_config": ["-sc"],
-    "tensor_parallel_size": ["-tp"],
-    "pipeline_parallel_size": ["-pp"],
-    "data_parallel_size": ["-dp"],
-    "enable_expert_parallel": ["-ep"],
+_TAKING: dict[vllm.Takes, dict[str, Any]] = {
+    "nothing": {"action": argparse.BooleanOptionalAction},
+    "value": {"metavar": "VALUE"},
+    "values": {"metavar": "VALUE", "nargs": "+"},
 }
 
 
-def normalize(arguments: Sequence[str]) -> list[str]:
-    """Underscores in a flag's name count as dashes."""
-    result = []
-    for argument in arguments:
-        name, equals, value = argument.partition("=")
-        result.append(name.replace("_", "-") + equals + value if name.startswith("--") else argument)
-    return result
+class _Model(argparse.Action):
+    """MODEL and --model share one set of what they have named."""
+
+    def __init__(self, named: set[str], **options: Any) -> None:
+        super().__init__(**options)
+        self._named = named
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        self._named.add(value)
+        if len(self._named) > 1:
+            raise StartupError(f"Name one model, not {' and '.join(sorted(self._named))}.")
+        namespace.model = value
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> None:
-    """Values stay text here; build_settings converts and checks them."""
-    group = parser.add_argument_group(kind.__doc__)
-    for field in msgspec.structs.fields(kind):
-        base, *_, meta = get_args(field.type)
-        options: dict[str, Any] = {"help": meta.description, "default": argparse.SUPPRESS}
-        if field.required:
-            group.add_argument(field.name, metavar=field.name.upper(), help=meta.description)
-            continue
-        if field.default not in (None, msgspec.NODEFAULT):
-            options["help"] += f" (default: {field.default})"
-        if base is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        elif get_origin(base) is Literal:
-            options["choices"] = get_args(base)
-        elif get_origin(base) is list:
-            options |= {"nargs": "+", "metavar": "TEXT"}
-        elif get_origin(base) is dict:
-            options["metavar"] = "JSON"
-        else:
-            options["metavar"] = "TEXT" if str in (base, *get_args(base)) else "N"
-        group.add_argument(*_SHORT.get(field.name, ()), flag(field.name), **options)
+def add_flags(parser: argparse.ArgumentParser, *kinds: Any) -> None:
+    """The engine's flags, those of `kinds`, and the rest of vLLM's. Values stay text until `settings_from`."""
+    parser.epilog = "--help=KEYWORD searches the flags, and --help=all adds those of vLLM's that are no settings here."
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line overrides")
+    variables = {name: variable for variable, name in vllm.VARIABLES.items()}
+    for kind in (EngineSettings, *kinds):
+        for field in msgspec.structs.fields(kind):
+            if heading := kind.headings.get(field.name):
+                group = parser.add_argument_group(heading)
+            base, *_, meta = get_args(field.type)
+            if field.required:
+                options: dict[str, Any] = {"metavar": "MODEL", "action": _Model, "named": set()}
+                group.add_argument("model", nargs="?", default=argparse.SUPPRESS, help=meta.description, **options)
+                _add(group, "model", "another way to give MODEL", **options)
+                continue
+            notes = [f"default: {field.default}"] * bool(field.default and field.default is not msgspec.NODEFAULT)
+            notes += [f"${variables[field.name]}"] if field.name in variables else []
+            _add(group, field.name, meta.description + f" ({'; '.join(notes)})" * bool(notes), **_options(base))
+
+    group = parser.add_argument_group(HIDDEN_HEADING)
+    for name, treatment in vllm.FLAGS.items():
+        has_keys = name.endswith(("_config", "_kwargs", "_scaling", "_per_prompt", "_level"))
+        _add(group, name, describe(treatment), **{"metavar": JSON} if has_keys else _TAKING[treatment.takes])
+    for name, takes in vllm.SERVER_ONLY.items():
+        if not any(name in kind.__struct_fields__ for kind in kinds):
+            _add(group, name, "only for a server", **_TAKING[takes])
 
 
-def add_inert_flags(parser: argparse.ArgumentParser) -> None:
-    for name in inert.SWITCHES:
-        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    for name in inert.VALUES:
-        parser.add_argument(flag(name), help=argparse.SUPPRESS)
+def add_client_flags(parser: argparse.ArgumentParser, quick: str) -> None:
+    parser.usage = "%(prog)s [flags]"
+    parser.add_argument("--url", default="http://localhost:8000/v1", help="the server's API (default: %(default)s)")
+    parser.add_argument("--model-name", metavar="NAME", help="(default: the first that the server lists)")
+    parser.add_argument("--api-key", metavar="KEY", help="(default: $OPENAI_API_KEY)")
+    parser.add_argument("-q", "--quick", metavar="TEXT", help=quick)
+    parser.add_argument("--stats", action="store_true", help="show each reply's delay and speed")
 
 
-def settings_from(values: Mapping[str, object], kind: type[Settings]) -> Settings:
-    wanted = {*kind.__struct_fields__, *inert.VALUES}
-    return build_settings(kind, {name: value for name, value in values.items() if name in wanted})
+def describe(treatment: vllm.Treatment) -> str:
+    match treatment:
+        case vllm.Implied():
+            return f"honoured: {treatment.why}"
+        case vllm.Moved():
+            return f"honoured as {flag(treatment.setting)}.{treatment.key}"
+        case vllm.Ignored():
+            return f"ignored: {treatment.why}"
+        case vllm.Refused():
+            return f"refused{' unless ' * bool(treatment.but)}{' or '.join(treatment.but)}: {treatment.why}"
+
+
+def settings_from(values: Mapping[str, object], *kinds: Any) -> list[Any]:
+    """The engine's settings, and then one of each kind."""
+    if "model" not in values:
+        raise StartupError("Name one model: as MODEL before the flags, with --model, or in the file of --config.")
+    wanted = {*vllm.FLAGS, *(name for kind in (EngineSettings, *kinds) for name in kind.__struct_fields__)}
+    return read_settings({name: value for name, value in values.items() if name in wanted}, EngineSettings, *kinds)
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -71,3 +97,23 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def _add(group: Any, name: str, text: str, **options: Any) -> None:
+    short = [vllm.SHORT_NAMES[name]] if name in vllm.SHORT_NAMES else []
+    group.add_argument(*short, flag(name), help=text, default=argparse.SUPPRESS, **options)
+
+
+def _options(base: Any) -> dict[str, Any]:
+    members = get_args(base) if get_origin(base) not in (Literal, list, dict) else ()
+    if base is bool:
+        return _TAKING["nothing"]
+    if words := choices(base):
+        return {"metavar": f"{{{','.join(words)}}}"}
+    if get_origin(base) is list:
+        return {"nargs": "+", "metavar": "TEXT"}
+    if get_origin(base) is dict:
+        return {"metavar": JSON}
+    if bool in members:
+        return {"nargs": "?", "const": True, "metavar": "TEXT"}
+    return {"metavar": "TEXT" if str in (base, *members) else "N"}

@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from relight.cli.flags import add_flags, add_inert_flags, settings_from
-from relight.config.settings import SIZE, AccessSettings, EngineSettings, ServerSettings, build_settings, flag
+from relight.cli.flags import add_flags, settings_from
+from relight.config.reading import flag
+from relight.config.settings import SIZE, AccessSettings, EngineSettings, LogSettings, ServerSettings
 from relight.units import format_bytes
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ _TYPICAL_TOKENS = 2048
 
 
 class PlanSettings(Struct, frozen=True, kw_only=True):
-    """Plan"""
+    headings: ClassVar[dict[str, str]] = {"memory": "Plan"}
 
     memory: Annotated[
         Annotated[int, Meta(ge=1, le=2**50)] | None,
@@ -27,18 +28,15 @@ class PlanSettings(Struct, frozen=True, kw_only=True):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [--memory SIZE] [flags of serve]"
-    add_inert_flags(parser)
-    add_flags(parser, PlanSettings)
-    for kind in (EngineSettings, ServerSettings, AccessSettings):
-        add_flags(parser, kind)
+    add_flags(parser, PlanSettings, ServerSettings, AccessSettings, LogSettings)
 
 
 def run(values: Mapping[str, Any]) -> int:
     from relight.engine.plan import Planner
     from relight.front.model_files import locate_config, locate_draft
 
-    settings = settings_from(values, EngineSettings)
-    memory = build_settings(PlanSettings, {"memory": values.get("memory")}).memory
+    settings, own = settings_from(values, PlanSettings)
+    memory = own.memory
     path, config = locate_config(settings)
     planner = Planner(settings, path, config, memory, locate_draft(settings, config, weights=False))
     plan = planner.plan()

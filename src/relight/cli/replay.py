@@ -24,7 +24,7 @@ def run(values: Mapping[str, Any]) -> int:
 
     report = read_report(values["report"])
     changes = {name: values[name] for name in ("model", "kernels") if values[name]}
-    report.settings = msgspec.structs.replace(report.settings, **changes)
+    report.settings = msgspec.structs.replace(report.settings, **changes, generation_config="auto")
     death = asyncio.run(replay(report))
     print(f"In the report: {report.cause}")
     if death is None:

@@ -5,30 +5,18 @@ import os
 import signal
 from collections.abc import Mapping
 
-from relight.cli.flags import add_flags, add_inert_flags, settings_from
-from relight.config.settings import AccessSettings, EngineSettings, ServerSettings
+from relight.cli.flags import add_flags, settings_from
+from relight.cli.logs import apply_log_settings
+from relight.config.settings import AccessSettings, EngineSettings, LogSettings, ServerSettings
 from relight.errors import StartupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
-    add_flags(parser, EngineSettings)
-    add_flags(parser, ServerSettings)
-    add_flags(parser, AccessSettings)
-    add_inert_flags(parser)
+    add_flags(parser, ServerSettings, AccessSettings, LogSettings)
 
 
-def _access_settings(values: Mapping[str, object]) -> AccessSettings:
-    from_environment: dict[str, object] = {"api_key": [key]} if (key := os.environ.get("VLLM_API_KEY")) else {}
-    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
-        from_environment["allow_runtime_lora_updating"] = True
-    access = settings_from(from_environment | dict(values), AccessSettings)
-    if not all(key.strip() for key in access.api_key):
-        raise StartupError("The API key is empty. Is its variable set?")
-    return access
-
-
-def _check_adapters(engine: EngineSettings, server: ServerSettings) -> None:
+def check_adapters(engine: EngineSettings, server: ServerSettings) -> None:
     """Catches slips before the weights load. Whether an adapter fits shows only after that."""
     from relight.config.lora import parse_lora_modules
     from relight.front.hub import local_path
@@ -55,21 +43,23 @@ def run(values: Mapping[str, object]) -> int:
 
     import asyncio
 
-    from relight.cli.stderr import detach_stderr, start_logging
+    from relight.cli.stderr import detach_stderr
     from relight.front.model_files import locate_model
-    from relight.server.listener import Listener, listen, tls_context
+    from relight.server.listener import Listener, listen
     from relight.server.run import serve
+    from relight.server.tls import Tls
 
-    engine, server = settings_from(values, EngineSettings), settings_from(values, ServerSettings)
-    access = _access_settings(values)
-    _check_adapters(engine, server)
-    tls = tls_context(access)
     detach_stderr()
-    start_logging()
-    with listen(server.host, server.port) as listener:
+    engine, server, access, logs = settings_from(values, ServerSettings, AccessSettings, LogSettings)
+    apply_log_settings(logs)
+    if not all(key.strip() for key in access.api_key):
+        raise StartupError("The API key is empty. Is its variable set?")
+    check_adapters(engine, server)
+    tls = Tls.if_asked(access)
+    with listen(server) as listener:
         files = locate_model(engine)
         try:
-            return asyncio.run(serve(engine, server, access, files, Listener(listener, tls)))
+            return asyncio.run(serve(engine, server, access, logs, files, Listener(listener, tls)))
         finally:
             for stop in (signal.SIGTERM, signal.SIGINT):  # a late one must not change the exit status
                 signal.signal(stop, signal.SIG_IGN)

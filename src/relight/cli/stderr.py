@@ -3,16 +3,13 @@
 import atexit
 import contextlib
 import io
-import logging
 import os
-import re
 import select
 import sys
 import threading
 
 _BUFFER_BYTES = 1 << 20
 _EXIT_PATIENCE_SECONDS = 2.0
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _DetachedStream(io.TextIOBase):
@@ -72,18 +69,3 @@ def detach_stderr() -> None:
     os.close(spare)
     sys.stderr = stream = _DetachedStream(2, sys.stderr.encoding if sys.stderr else "utf-8")
     atexit.register(stream.wait_until_written)
-
-
-class _Formatter(logging.Formatter):
-    """An error may quote a request. Only a true entry can start a line, and nothing can steer a terminal."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], super().format(record))
-        return re.sub(r"\n(?!  )", "\n  ", text)
-
-
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("relight").setLevel(logging.INFO)

@@ -1,11 +1,14 @@
 """What form a request wants its output to have."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from relight.config import checks
-from relight.errors import InvalidRequestError
+from relight.errors import InvalidRequestError, StartupError
 
 MAX_OPTIONS = 10_000
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
@@ -48,3 +51,28 @@ class StructuredOutputsParams:
 
 
 GuidedDecodingParams = StructuredOutputsParams  # its older name in vLLM
+
+
+class StructuredDefaults(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What --structured-outputs-config asks for."""
+
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    backend: str = "auto"  # no effect, like the next
+    disable_fallback: bool = False
+    enable_in_reasoning: bool = False
+
+    def applied_to(self, form: StructuredOutputsParams) -> StructuredOutputsParams:
+        names = ("disable_any_whitespace", "disable_additional_properties")
+        changes: dict[str, Any] = {name: True for name in names if getattr(self, name)}
+        return replace(form, **changes) if changes else form
+
+
+def read_structured_defaults(given: Mapping[str, Any]) -> StructuredDefaults:
+    try:
+        defaults = msgspec.convert(given, StructuredDefaults)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"--structured-outputs-config can't be {dict(given)!r}: {error}.") from None
+    if defaults.enable_in_reasoning:
+        raise StartupError("relight does not support enable_in_reasoning in --structured-outputs-config.")
+    return defaults

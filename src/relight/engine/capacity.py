@@ -45,10 +45,13 @@ def plan_capacity(
     Unless the buffers have been `measured`, they are estimated.
     """
     requested = settings.max_model_len if isinstance(settings.max_model_len, int) else None
-    if requested and requested > model.max_position_embeddings:
+    can_go_beyond = bool(model.rotary_dim)  # learned positions simply end
+    if (requested or 0) > model.max_position_embeddings and not (can_go_beyond and settings.allow_long_max_model_len):
         raise StartupError(
             f"--max-model-len {requested} is more than the model's {model.max_position_embeddings} positions "
             "(max_position_embeddings in config.json)."
+            + " --allow-long-max-model-len allows it, though the model was not trained for it."
+            * can_go_beyond
         )
     context = requested or model.max_position_embeddings
     sequences, step_tokens, logit_rows = _step_size(settings, context, on_device)
@@ -64,6 +67,8 @@ def plan_capacity(
     context_blocks = -(-context // settings.block_size)
     if settings.kv_cache_memory_bytes is None and on_device:
         blocks = min(spare // block_bytes, _MOST_SLOTS // settings.block_size)
+    elif settings.kv_cache_memory_bytes is None and settings.cpu_kvcache_space:
+        blocks = max(min(int(settings.cpu_kvcache_space * 2**30), spare * 9 // 10) // block_bytes, 1)
     elif settings.kv_cache_memory_bytes is None:
         # Half, so that the machine stays usable once the prefix cache has filled; more only to fit one context.
         blocks = min(max(spare // 2 // block_bytes, context_blocks), max(spare * 9 // 10 // block_bytes, 1))

@@ -96,7 +96,11 @@ class EngineLoop:
 
     def _plan(self) -> Plan:
         if plan := self._scheduler.plan():
-            self._channel.send(StepStarted([(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]))
+            scheduler, pool = self._scheduler, self._scheduler.pool
+            chunks = [(chunk.sequence.id, chunk.start, chunk.end) for chunk in plan]
+            self._channel.send(
+                StepStarted(chunks, scheduler.running, pool.size - pool.available, scheduler.preemptions)
+            )
         return plan
 
     def _step_ahead(self, plan: Plan) -> None:

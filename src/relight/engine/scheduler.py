@@ -53,6 +53,10 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def add(self, request: Admit, matcher: "LLMatcher | None" = None) -> None:
         self._waiting[request.sequence_id] = Sequence(request, matcher)
 
@@ -182,12 +186,15 @@ class Scheduler:
 
     def _tokens_in_time(self, start: int, end: int, logits_start: int, plan: Plan) -> int:
         streams = [chunk for chunk in plan if chunk.end - chunk.start == 1 and chunk.sequence.output_length]
-        if not (streams and self.costs and self.config.chunked_prefill):
+        if not ((streams or self._has_streams_in_other_stages()) and self.costs and self.config.chunked_prefill):
             return end - start
         limit, load = self.costs.streaming_limit(Load.of(streams)), Load.of(plan)
         if self.costs.seconds(load) >= limit:
             return 0
         return self.costs.prompt_tokens_within(limit, load, start, end - start, scored=logits_start < end - 1)
+
+    def _has_streams_in_other_stages(self) -> bool:
+        return self.config.stages > 1 and any(each.pending_sample is not None for each in self._running.values())
 
     def _accept(self, chunk: Chunk, result: SequenceOutput) -> None:
         sequence = chunk.sequence
@@ -203,6 +210,7 @@ class Scheduler:
                     break
             result.finish_reason = sequence.finish_reason()
         if chunk.guessed:  # the right guesses have been computed, and the wrong ones' blocks go back
+            result.guessed = chunk.guessed
             end = sequence.planned = len(sequence.tokens) - 1
             self.pool.release(sequence.blocks[(kept := self._blocks_for(sequence)) :])
             del sequence.blocks[kept:]

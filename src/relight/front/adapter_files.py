@@ -51,9 +51,9 @@ class _Config(msgspec.Struct):
 class Adapter:
     """Its memory is freed with the last reference to it."""
 
-    def __init__(self, location: str, family: Family, max_rank: int) -> None:
+    def __init__(self, location: str, family: Family, max_rank: int, source: hub.Source) -> None:
         """`location` is a folder or a name on the hub. Raises StartupError with the reason."""
-        folder = hub.local_path(location) or hub.fetch_adapter(location, [_CONFIG, _WEIGHTS])
+        folder = hub.local_path(location) or hub.fetch_adapter(location, source, [_CONFIG, _WEIGHTS])
         config, tensors = _read_config(folder / _CONFIG), _read_tensors(folder / _WEIGHTS)
         self.location = location
         self._file = anonymous_file("adapter")

@@ -11,6 +11,7 @@ from relight.config.model.shape import ModelConfig
 from relight.config.settings import EngineSettings
 from relight.errors import InvalidRequestError, StartupError
 from relight.front.adapter_files import Adapter
+from relight.front.hub import Source
 
 
 class Adapters:
@@ -28,7 +29,7 @@ class Adapters:
         if not self._settings.enable_lora:
             raise InvalidRequestError("LoRA adapters need --enable-lora, or enable_lora=True.", param)
         try:
-            adapter = Adapter(location, self._family, self._settings.max_lora_rank)
+            adapter = Adapter(location, self._family, self._settings.max_lora_rank, Source.of(self._settings, None))
             adapter.check_fit(self.adaptable)
         except StartupError as error:
             raise InvalidRequestError(f"The adapter {name[:200]!r} can't be used. {error!s:.2000}", param) from None

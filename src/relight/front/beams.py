@@ -60,7 +60,8 @@ class BeamSearch:
         if not output.scores:
             return
         if output.output_offset == 0:
-            self._job.prompt.cached_tokens = self._entries[at].cached_tokens or 0
+            prompt, entry = self._job.prompt, self._entries[at]
+            prompt.cached_tokens, prompt.started = entry.cached_tokens or 0, entry.started
         self._generation.withdraw(self._entries[at])
         self._next_scores[at] = output.scores[0]
         if len(self._next_scores) == len(self._beams):

@@ -22,6 +22,7 @@ from relight.front.ranks.launcher import Launcher, choose_hosts
 from relight.front.recovery.router import Router
 from relight.front.replica import Replica
 from relight.front.request import Job, Request
+from relight.front.stats import Stats
 from relight.front.vocabulary import build_vocabulary
 from relight.messages import Loading, Ready, Vocabulary
 from relight.text.chat_template import ChatTemplate, load_chat_template
@@ -37,12 +38,13 @@ class Front:
     intake: Intake
 
     def __init__(self, settings: EngineSettings, files: ModelFiles) -> None:
-        self._settings, self._files = settings, files
+        self.settings, self._files = settings, files
         self._loop = asyncio.get_running_loop()
         self._hosts = choose_hosts(settings)
         self._grammars = GrammarChecker(lambda: build_vocabulary(files, self.intake.tokenizer))
         self.adapters = Adapters(settings, files.config, self._drop_adapter)
         self.router = Router(time.monotonic)
+        self.stats = Stats(settings.data_parallel_size)
         self.replicas: list[Replica] = []
         self._unstarted = settings.data_parallel_size
         self._on_loading: Callable[[int, int], None] = lambda done, total: None
@@ -54,11 +56,11 @@ class Front:
     def engine(self) -> Ready:
         return self.replicas[0].engine
 
-    async def wait_until_ready(self) -> None:
+    async def wait_until_ready(self, *, with_bar: bool = True) -> None:
         await self._hosts.open()
         self._add_replica()
         await asyncio.sleep(0)  # lets the launch message go out
-        with progress_bar("Loading weights", in_bytes=True) as self._on_loading:
+        with progress_bar("Loading weights", in_bytes=True, shown=with_bar) as self._on_loading:
             tokenizer, template = await asyncio.to_thread(self._load_text)
             await self._settled.wait()
         self._on_loading = lambda done, total: None
@@ -69,7 +71,7 @@ class Front:
         self.adapters.adaptable = self.engine.adaptable
         max_model_len = self.engine.precedent.capacity.max_model_len
         prompter = Prompter(tokenizer, template, self._files.config.vocab_size, max_model_len)
-        self.intake = Intake(self._settings, self._files, prompter)
+        self.intake = Intake(self.settings, self._files, prompter)
 
     async def check_grammars(self, request: Request, jobs: list[Job]) -> None:
         passed: dict[int, str] = {}
@@ -85,7 +87,7 @@ class Front:
             raise self.router.failure.with_traceback(None)
         for job in jobs:
             self.router.quarantine.check(job.fingerprint)
-        generation = Generation(request, jobs, self.router, self.intake.tokenizer)
+        generation = Generation(request, jobs, self.router, self.intake.tokenizer, self.stats)
         for index, job in enumerate(jobs):
             if request.beam_length_penalty is None:
                 sample_choices(generation, job, index * request.params.n)
@@ -112,7 +114,7 @@ class Front:
     def on_started(self) -> None:
         """The first replica goes ahead, so that the others can take its plan and its weights."""
         self._unstarted -= 1
-        while len(self.replicas) < self._settings.data_parallel_size:
+        while len(self.replicas) < self.settings.data_parallel_size:
             self._add_replica()
         if not self._unstarted:
             self._settled.set()
@@ -125,10 +127,14 @@ class Front:
 
     def _add_replica(self) -> None:
         index = len(self.replicas)
-        launcher = Launcher(self._settings, self._files, self._hosts.ranks(index))
-        if self.replicas:
+        settings, follows = self.settings, bool(self.replicas)
+        if follows and self.engine.on_device:  # its own GPUs may have less room, so it keeps only the context
+            context = self.engine.precedent.capacity.max_model_len
+            settings, follows = msgspec.structs.replace(settings, max_model_len=context), False
+        launcher = Launcher(settings, self._files, self._hosts.ranks(index))
+        if follows:
             launcher.precedents = self.replicas[0].launcher.precedents
-        self.replicas.append(replica := Replica(self, index, self._settings, self._files, launcher))
+        self.replicas.append(replica := Replica(self, index, self.settings, self._files, launcher))
         self.router.add(replica.supervisor)
         replica.supervisor.tick()
 
@@ -142,4 +148,4 @@ class Front:
 
     def _load_text(self) -> tuple[Tokenizer, ChatTemplate | None]:
         tokenizer = Tokenizer(self._files.tokenizer)
-        return tokenizer, load_chat_template(self._files.tokenizer, tokenizer, self._settings.chat_template)
+        return tokenizer, load_chat_template(self._files.tokenizer, tokenizer, self.settings.chat_template)

@@ -82,7 +82,7 @@ def build_report(
         engine_output=death.output,
         actions=incident.actions,
         kernels=kernels,
-        settings=msgspec.structs.replace(settings, chat_template=None),  # it may hold a system prompt
+        settings=msgspec.structs.replace(settings, chat_template=None, hf_token=None),  # a template may hold a prompt
         capacity=capacity,
         batch=[_batch_item(work, settings.crash_report_tokens) for work in incident.batch],
         held_requests=list(dict.fromkeys(entry.request_id for entry in incident.held)),

@@ -9,6 +9,8 @@ from relight.front.deltas import Delta
 from relight.front.recovery.journal import Entry
 from relight.front.recovery.router import Router
 from relight.front.request import Job, Prompt, Request
+from relight.front.stats import Stats
+from relight.front.timeline import Timeline
 from relight.messages import SequenceOutput
 from relight.text.tokenizer import Tokenizer
 
@@ -22,9 +24,9 @@ class CancelledError(Exception):
 
 
 class Generation:
-    def __init__(self, request: Request, jobs: list[Job], router: Router, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, jobs: list[Job], router: Router, tokenizer: Tokenizer, stats: Stats) -> None:
         self.request, self.params, self.jobs, self.tokenizer = request, request.params, jobs, tokenizer
-        self._router = router
+        self._router, self.timeline = router, Timeline(request, jobs, stats)
         self._entries: dict[Entry, None] = {}
         self._unread: list[Delta] = []
         self._unfinished = len(jobs) * self.params.n
@@ -40,11 +42,11 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(job.prompt.token_ids) for job in self.jobs)
+        return self.timeline.prompt_tokens
 
     @property
     def cached_tokens(self) -> int:
-        return sum(job.prompt.cached_tokens for job in self.jobs)
+        return self.timeline.cached_tokens
 
     @property
     def waiting_among(self) -> int:
@@ -86,7 +88,7 @@ class Generation:
 
     def submit(self, entry: Entry) -> None:
         if not self._error:
-            entry.paused, entry.adapter = self._paused, self.request.adapter
+            entry.paused, entry.adapter, entry.timeline = self._paused, self.request.adapter, self.timeline
             self._entries[entry] = None
             self._router.submit(entry)
 
@@ -95,6 +97,7 @@ class Generation:
         self._router.cancel([entry])
 
     def emit(self, delta: Delta) -> None:
+        self.timeline.on_delta(delta)
         self._unread.append(delta)
         self._unfinished -= delta.finish_reason is not None
         self._changed.set()
@@ -104,6 +107,7 @@ class Generation:
     def fail(self, error: Exception) -> None:
         if self.running:
             self._error = error
+            self.timeline.on_cut_short(None if isinstance(error, CancelledError) else error)
             self._changed.set()
             self._router.cancel(list(self._entries))
 

@@ -30,6 +30,7 @@ class Intake:
     def __init__(self, settings: EngineSettings, files: ModelFiles, prompter: Prompter) -> None:
         self.prompter, self.tokenizer = prompter, prompter.tokenizer
         self.sampling_defaults = files.defaults.sampling
+        self._most_tokens, self._structured_defaults = files.defaults.most_tokens, settings.structured_defaults
         self._expectations = Expectations(settings)
         self._max_logprobs = settings.max_logprobs
         self._eos_ids = eos_ids(files, self.tokenizer)
@@ -143,6 +144,7 @@ class Intake:
                 )
             default = max(self.sampling_defaults.get("max_tokens", room), params.min_tokens)
             max_tokens = min(room, default if max_tokens is None else max_tokens)
+        max_tokens = min(max_tokens, self._most_tokens or max_tokens)
         for name, wanted in (("max_tokens", max_tokens), ("min_tokens", params.min_tokens)):
             if wanted > room:
                 raise self.prompter.too_long(f"the prompt has {length} tokens and {name} asks for {wanted} more", name)
@@ -154,7 +156,8 @@ class Intake:
             raise InvalidRequestError(f"Beam search can't enforce {param}.", "use_beam_search")
         if not self._eos_ids:
             raise InvalidRequestError(f"{param} can't be enforced, because the model names no EOS token.", param)
-        form = request.params.structured_outputs
+        asked = request.params.structured_outputs
+        form = asked and self._structured_defaults.applied_to(asked)
         return build_grammar(expected, form, request.format_param, self.tokenizer.special_id)
 
 

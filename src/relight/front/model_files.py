@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from relight.config.model.generation import GenerationDefaults, read_generation_defaults
+from relight.config.files import weight_files
+from relight.config.model.generation import GenerationDefaults, as_configured, read_generation_defaults
 from relight.config.model.gguf import is_gguf, read_gguf
 from relight.config.model.gguf_config import defaults_from_gguf
 from relight.config.model.reading import read_model_config
@@ -47,10 +48,12 @@ def locate_model(settings: EngineSettings) -> ModelFiles:
     if wants_weights:
         _check_weights(name, path)
     tokenizer = path
-    if settings.tokenizer not in (None, name):
-        tokenizer = hub.local_path(str(settings.tokenizer)) or hub.fetch_small_files(str(settings.tokenizer), None)
-        _check_tokenizer(str(settings.tokenizer), tokenizer)
+    if (other := settings.tokenizer or name) != name or settings.tokenizer_revision not in (None, settings.revision):
+        source = hub.Source.of(settings, settings.tokenizer_revision)
+        tokenizer = hub.local_path(other) or hub.fetch_small_files(other, source)
+        _check_tokenizer(other, tokenizer)
     defaults = defaults_from_gguf(read_gguf(path)) if is_gguf(path) else read_generation_defaults(path)
+    defaults = as_configured(defaults, settings.generation_config, settings.override_generation_config)
     return ModelFiles(
         path.absolute(), tokenizer.absolute(), config, defaults, locate_draft(settings, config, weights=wants_weights)
     )
@@ -59,7 +62,9 @@ def locate_model(settings: EngineSettings) -> ModelFiles:
 def locate_draft(settings: EngineSettings, target: ModelConfig, *, weights: bool) -> Draft | None:
     if not (asked := settings.speculation) or not asked.model:
         return None
-    own = EngineSettings(model=asked.model, revision=asked.revision)
+    own = EngineSettings(
+        model=asked.model, revision=asked.revision, download_dir=settings.download_dir, hf_token=settings.hf_token
+    )
 
     def check(path: Path) -> ModelConfig:
         config = _read_config(path, own)
@@ -80,6 +85,23 @@ def locate_draft(settings: EngineSettings, target: ModelConfig, *, weights: bool
     return Draft(str(path.absolute()), config, None if asked.quantization == "none" else asked.quantization)
 
 
+def locate_copy(settings: EngineSettings, name: str, original: str) -> str:
+    """On another host, the weights that the front has at `original`. From the hub, only the same commit will do."""
+    path, wants_weights = Path(original), settings.load_format != "dummy"
+    if (commit := hub.commit_of(path)) is None or name.startswith(("/", ".", "~")):
+        if not path.exists():
+            raise StartupError(f"Put them in {original}.")
+        return original
+    if path.is_file() or (path.is_dir() and all(each.exists() for each in weight_files(path))):
+        return original
+    source = hub.Source.of(settings, commit)
+    if found := hub.fetch_gguf(name, source):
+        return str(found)
+    return str(
+        hub.fetch_model(name, source, lambda folder: None) if wants_weights else hub.fetch_small_files(name, source)
+    )
+
+
 def locate_config(settings: EngineSettings) -> tuple[Path, ModelConfig]:
     """Fetches no weights, unless they are a GGUF file."""
     path = _locate(settings, None)
@@ -87,10 +109,10 @@ def locate_config(settings: EngineSettings) -> tuple[Path, ModelConfig]:
 
 
 def _locate(settings: EngineSettings, before_weights: Callable[[Path], object] | None) -> Path:
-    name, revision = settings.model, settings.revision
-    if path := hub.fetch_gguf(name, revision) or hub.local_path(name):
+    name, source = settings.model, hub.Source.of(settings, settings.revision)
+    if path := hub.fetch_gguf(name, source) or hub.local_path(name):
         return path.parent if path.name == "config.json" else path
-    return hub.fetch_model(name, revision, before_weights) if before_weights else hub.fetch_small_files(name, revision)
+    return hub.fetch_model(name, source, before_weights) if before_weights else hub.fetch_small_files(name, source)
 
 
 def _read_config(path: Path, settings: EngineSettings) -> ModelConfig:

@@ -14,6 +14,7 @@ from relight.config.model.shape import ModelConfig
 from relight.errors import RelightError, StartupError
 from relight.front.adapter_files import Adapter
 from relight.front.crash_report import CrashReport, decoding_of
+from relight.front.hub import Source
 from relight.front.model_files import locate_model
 from relight.front.ranks.launcher import Launcher, choose_hosts
 from relight.front.recovery.incident import Death
@@ -92,7 +93,8 @@ async def _run(
 def _adapters(report: CrashReport, request: Rerun, model: ModelConfig) -> list[Adapter]:
     pairs = zip(request.admissions, report.batch, strict=True)
     locations = {each.decoding.adapter: item.adapter or "" for each, item in pairs if each.decoding.adapter}
-    adapters = [Adapter(each, FAMILIES[model.family], report.settings.max_lora_rank) for each in locations.values()]
+    rank, source = report.settings.max_lora_rank, Source.of(report.settings, None)
+    adapters = [Adapter(each, FAMILIES[model.family], rank, source) for each in locations.values()]
     for digest, adapter in zip(locations, adapters, strict=True):
         if adapter.digest != digest:
             raise RelightError(f"The adapter in {adapter.location} has changed since the crash.")

@@ -11,12 +11,14 @@ from relight.config.settings import EngineSettings
 from relight.errors import RelightError
 from relight.front import crash_report
 from relight.front.adapters import Adapters
+from relight.front.meter import Meter
 from relight.front.model_files import ModelFiles
 from relight.front.ranks.launcher import Launcher
 from relight.front.recovery.incident import Incident
 from relight.front.recovery.router import Router
 from relight.front.recovery.supervisor import Supervisor
 from relight.front.recovery.watchdog import step_sizer
+from relight.front.stats import Stats
 from relight.messages import Admit, DropAdapter, Loading, Ready, ToEngine, ToFront, Vocabulary
 
 log = logging.getLogger("relight")
@@ -25,6 +27,7 @@ log = logging.getLogger("relight")
 class Owner(Protocol):
     router: Router
     adapters: Adapters
+    stats: Stats
 
     @property
     def vocabulary(self) -> Vocabulary | None: ...
@@ -47,11 +50,12 @@ class Replica:
         self._owner, self._settings, self.launcher = owner, settings, launcher
         self._index = index if settings.data_parallel_size > 1 else None
         self.kill, self.activity = launcher.kill, launcher.activity
-        self.on_started, self.on_given_up = owner.on_started, owner.on_given_up
+        self.on_started = owner.on_started
         self._has_vocabulary = False
         self._adapters: set[str] = set()  # the digests that the engine has been given
         sizer = step_sizer(files.config)
         self.supervisor = Supervisor(self, time.monotonic, sizer, settings.max_restarts, owner.router.quarantine)
+        self.meter = Meter(owner.stats, index, self.supervisor)
 
     def drop_adapter(self, digest: str) -> None:
         if digest in self._adapters:
@@ -85,8 +89,18 @@ class Replica:
             incident, self._settings, self.engine.kernels, self.engine.precedent.capacity, self._index
         )
         path = crash_report.new_report_path(self._settings)
-        log.error("%s", crash_report.log_entry(report, path))
+        name = crash_report.engine_name(report.engine, report.replica, report.rank)
+        outage = self.meter.on_incident(
+            incident, name, crash_report.describe_place(report.operation, report.stack), str(path)
+        )
+        fields = {"event": "incident", "kind": outage.kind, "cause": outage.cause, "report": outage.report}
+        log.error(
+            "%s", crash_report.log_entry(report, path), extra={"fields": fields | {"request_ids": report.held_requests}}
+        )
         asyncio.get_running_loop().run_in_executor(None, _save, report, path)  # a slow disk must not hold up recovery
+
+    def on_given_up(self, error: RelightError) -> None:
+        self._owner.on_given_up(type(error)(f"Replica {self._index}: {error}") if self._index else error)
 
     def warn(self, text: str) -> None:
         log.warning("%s", text if self._index is None else f"Replica {self._index}: {text}")
@@ -100,6 +114,7 @@ class Replica:
                 log.info("%s has taken over.", crash_report.engine_name(generation, self._index))
                 for note in message.notes:
                     self.warn(note)
+        self.meter.on_message(message)
         self.supervisor.on_message(generation, message)
 
 

@@ -1,5 +1,6 @@
 """The one request that every dialect, and the Python API, turns its own into."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -37,6 +38,7 @@ class Request:
     adapter: Adapter | None = None
     lora_request: LoRARequest | None = None  # how the Python API was asked for it
     format_param: str = "structured_outputs"  # the client's name for it
+    arrived: float = field(default_factory=time.monotonic)
 
 
 @dataclass(slots=True)
@@ -45,6 +47,7 @@ class Prompt:
     text: str | None = None  # None if it came as token ids, or was truncated
     scores: list[Score] = field(default_factory=list)  # from the second token on; whole before its first delta
     cached_tokens: int = 0
+    started: float | None = None  # when its first step began
 
 
 @dataclass(slots=True)

@@ -6,8 +6,9 @@ from os import PathLike
 from typing import Any, NotRequired, Self, TypedDict
 
 from relight.config import checks
+from relight.config.reading import read_settings
 from relight.config.sampling import SamplingParams
-from relight.config.settings import EngineSettings, build_settings
+from relight.config.settings import EngineSettings
 from relight.errors import InvalidRequestError
 from relight.front.request import Request
 from relight.offline.adapters import AdapterCache
@@ -30,7 +31,7 @@ PromptInput = str | Mapping[str, Any] | Sequence[int]
 
 class Offline:
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
-        self._background = BackgroundFront(build_settings(EngineSettings, {"model": model, **settings}))
+        self._background = BackgroundFront(*read_settings({"model": model, **settings}, EngineSettings))
         self._front = self._background.front
         self._tokenizer = PublicTokenizer(self._front.intake.prompter)
         self._adapters = AdapterCache(self._front.adapters)

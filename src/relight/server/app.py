@@ -1,20 +1,24 @@
 """The web application: every dialect's routes and the server's own, behind the guards."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from relight.config.settings import AccessSettings
+from relight.config.settings import AccessSettings, LogSettings
 from relight.errors import RelightError
-from relight.server import lora, operations, tokens
+from relight.server import lora, operations, page, tokens
 from relight.server.anthropic import routes as anthropic
+from relight.server.endpoint import Endpoint
 from relight.server.errors import error_response
 from relight.server.guards import guarded
+from relight.server.observing.monitor import Monitor
+from relight.server.observing.requests import Observed, Responses, Tracer
 from relight.server.openai import routes as openai
 from relight.server.openapi import describe
 from relight.server.responses import routes as responses
@@ -22,21 +26,58 @@ from relight.server.sending import json_response
 from relight.server.service import Service
 
 
-def build_app(service: Service, access: AccessSettings, *, on_loopback: bool) -> ASGIApp:
-    groups = [openai, responses, anthropic, tokens, operations, *[lora] * access.allow_runtime_lora_updating]
-    endpoints = [each for group in groups for each in group.endpoints(service)]
-    document = cache(lambda: describe(endpoints, keyed=bool(access.api_key)))
+def dialects(service: Service) -> list[Endpoint]:
+    return [each for group in (openai, responses, anthropic) for each in group.endpoints(service)]
+
+
+def routed(endpoints: Sequence[Endpoint]) -> ASGIApp:
+    async def on_error(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope["path"])
+
+    return Starlette(
+        routes=[Route(each.path, each.handle, methods=[each.method]) for each in endpoints],
+        # Only the last kind is also logged, with its traceback.
+        exception_handlers=dict.fromkeys((RelightError, HTTPException, ClientDisconnect, Exception), on_error),
+    )
+
+
+def build_app(
+    service: Service,
+    access: AccessSettings,
+    logs: LogSettings,
+    monitor: Monitor,
+    tracer: Tracer | None,
+    *,
+    on_loopback: bool,
+) -> ASGIApp:
+    settings, counted = service.settings, Responses()
+    prefix = f"/{settings.root_path.strip('/')}".rstrip("/")
+    endpoints = [*dialects(service), *tokens.endpoints(service), *operations.endpoints(service, counted)]
+    if access.allow_runtime_lora_updating:
+        endpoints += lora.endpoints(service)
+    if not settings.disable_page:
+        endpoints += page.endpoints(service, monitor)
+    document = cache(lambda: describe(endpoints, keyed=bool(access.api_key), prefix=prefix))
 
     async def openapi(request: Request) -> Response:
         return json_response(document())
 
-    async def on_error(request: Request, error: Exception) -> Response:
-        return error_response(error, request.scope["path"])
+    if not settings.disable_fastapi_docs:
+        endpoints.append(Endpoint("GET", "/openapi.json", openapi, None))
+    app = guarded(routed(endpoints), access, keyless=page.FILES, on_loopback=on_loopback)
+    app = Observed(app, logs, counted, tracer)
+    return _also_under(prefix, app) if prefix else app
 
-    routes = [Route(each.path, each.handle, methods=[each.method]) for each in endpoints]
-    app = Starlette(
-        routes=[*routes, Route("/openapi.json", openapi)],
-        # Only the last kind is also logged, with its traceback.
-        exception_handlers=dict.fromkeys((RelightError, HTTPException, ClientDisconnect, Exception), on_error),
-    )
-    return guarded(app, access, on_loopback=on_loopback)
+
+def _also_under(prefix: str, app: ASGIApp) -> ASGIApp:
+    """Some proxies take their prefix off, and some leave it on."""
+
+    async def stripped(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == prefix:  # the page's links are relative
+            await RedirectResponse(f"{prefix}/")(scope, receive, send)
+            return
+        if scope["path"].startswith(f"{prefix}/"):
+            scope["path"] = scope["path"].removeprefix(prefix)
+        await app(scope, receive, send)
+
+    return stripped

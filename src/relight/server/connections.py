@@ -26,8 +26,10 @@ _FIRST_REQUEST_SECONDS = 10
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, listener: Listener) -> None:
-        self._config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
+    def __init__(self, app: ASGIApp, listener: Listener, keep_alive: int) -> None:
+        self._config = uvicorn.Config(
+            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_keep_alive=keep_alive
+        )
         self._config.load()
         self._state = ServerState()
         self._listener = listener
@@ -69,7 +71,7 @@ class HttpServer:
 
     async def _connect(self, connection: socket.socket) -> None:
         """In a task of its own, because a TLS handshake takes as long as the client likes."""
-        loop, tls = asyncio.get_running_loop(), self._listener.tls
+        loop, tls = asyncio.get_running_loop(), self._listener.tls.context() if self._listener.tls else None
         with contextlib.suppress(OSError):
             _, protocol = await loop.connect_accepted_socket(
                 self._new_protocol, connection, ssl=tls, ssl_handshake_timeout=_FIRST_REQUEST_SECONDS if tls else None

@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import os
 import re
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -14,11 +15,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from relight.config.settings import AccessSettings
 from relight.server.errors import error_response
 
-OPEN_PATHS = ("/health", "/ping", "/ready")  # probes can't send a key
+OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics")  # probes and scrapers send no key
 
 
-def guarded(app: ASGIApp, access: AccessSettings, *, on_loopback: bool) -> ASGIApp:
-    app = _Guard(app, access, on_loopback)
+def guarded(app: ASGIApp, access: AccessSettings, *, keyless: Collection[str], on_loopback: bool) -> ASGIApp:
+    """`keyless` are further paths that anyone may ask for."""
+    app = _Guard(app, access, {*OPEN_PATHS, *keyless}, on_loopback)
     if not access.allowed_origins:
         return app
     return CORSMiddleware(
@@ -26,19 +28,19 @@ def guarded(app: ASGIApp, access: AccessSettings, *, on_loopback: bool) -> ASGIA
         allow_origins=_origins(access),
         allow_methods=access.allowed_methods or ["*"],
         allow_headers=access.allowed_headers or ["*"],
-        allow_credentials=access.allow_credentials,
+        allow_credentials=access.allow_credentials and "*" not in _origins(access),
         expose_headers=["retry-after", "x-request-id", "x-should-retry"],
     )
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, access: AccessSettings, on_loopback: bool) -> None:
-        self._app, self._on_loopback = app, on_loopback
+    def __init__(self, app: ASGIApp, access: AccessSettings, open_paths: set[str], on_loopback: bool) -> None:
+        self._app, self._open_paths, self._on_loopback = app, open_paths, on_loopback
         self._keys = [_digest(os.fsencode(key)) for key in access.api_key]
         self._hosts, self._origins = {_host_name(each) for each in access.allowed_hosts}, _origins(access)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["path"] in OPEN_PATHS else self._refusal(Headers(scope=scope))
+        refusal = None if scope["path"] in self._open_paths else self._refusal(Headers(scope=scope))
         await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> HTTPException | None:

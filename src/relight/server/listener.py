@@ -3,31 +3,50 @@
 import errno
 import ipaddress
 import socket
-import ssl
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
-from relight.config.settings import AccessSettings, flag
+from relight.config.settings import ServerSettings
 from relight.errors import StartupError
+from relight.server.tls import Tls
 
 _BACKLOG = 2048
 
 
 class Listener(NamedTuple):
     socket: socket.socket
-    tls: ssl.SSLContext | None
+    tls: Tls | None
 
     @property
     def url(self) -> str:
+        if self.is_file:
+            return f"unix:{self.socket.getsockname()}"
         host, port = self.socket.getsockname()[:2]
         return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
     @property
+    def is_file(self) -> bool:
+        return self.socket.family == socket.AF_UNIX
+
+    @property
     def on_loopback(self) -> bool:
-        return ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
+        return not self.is_file and ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
 
 
-def listen(host: str, port: int) -> socket.socket:
+@contextmanager
+def listen(settings: ServerSettings) -> Iterator[socket.socket]:
     """Connections that arrive while the model loads wait in the backlog."""
+    with _on_file(Path(settings.uds)) if settings.uds else _on_port(settings.host, settings.port) as listener:
+        try:
+            yield listener
+        finally:
+            if settings.uds:
+                Path(settings.uds).unlink(missing_ok=True)
+
+
+def _on_port(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -43,32 +62,17 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def tls_context(access: AccessSettings) -> ssl.SSLContext | None:
-    if access.ssl_certfile is None:
-        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
-            if getattr(access, name):
-                raise StartupError(f"{flag(name)} needs --ssl-certfile.")
-        return None
-    if access.ssl_cert_reqs and not access.ssl_ca_certs:
-        raise StartupError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against.")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.verify_mode = ssl.VerifyMode(access.ssl_cert_reqs)
-    setting = f"the certificate {access.ssl_certfile} and the key in {access.ssl_keyfile or 'it'}"
+def _on_file(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
     try:
-        context.load_cert_chain(access.ssl_certfile, access.ssl_keyfile, _refuse_password)
-        if access.ssl_ca_certs:
-            setting = f"the authorities in {access.ssl_ca_certs}"
-            context.load_verify_locations(access.ssl_ca_certs)
-        if access.ssl_ciphers:
-            setting = f"--ssl-ciphers {access.ssl_ciphers}"
-            context.set_ciphers(access.ssl_ciphers)
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()  # a killed server has left it
+        listener.bind(str(path))
     except OSError as error:
-        reason = error.strerror or error
-        if isinstance(error, ssl.SSLError) and "PEM lib" in str(error):
-            reason = "both must be in PEM format"
-        raise StartupError(f"Can't use {setting}: {reason}.") from None
-    return context
-
-
-def _refuse_password() -> NoReturn:
-    raise StartupError("The TLS key is encrypted. Give --ssl-keyfile a copy without a passphrase.")
+        listener.close()
+        problem = "it is in use, or is no socket" if error.errno == errno.EADDRINUSE else error.strerror or error
+        raise StartupError(f"Can't listen on {path}: {problem}. Check --uds.") from None
+    listener.listen(_BACKLOG)
+    return listener

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from relight.config.lora import parse_lora_modules
 from relight.errors import InvalidRequestError
 from relight.front.adapter_files import Adapter
 from relight.server.body import parse, read_json
@@ -42,6 +43,12 @@ async def load(service: Service, name: str, location: str, *, replace: bool = Fa
     if replaced := service.adapters.get(name):
         _free_when_unused(service, weakref.ref(replaced))
     service.adapters[name] = adapter
+
+
+async def load_named(service: Service) -> None:
+    """Those of --lora-modules."""
+    for name, location in parse_lora_modules(service.settings.lora_modules).items():
+        await load(service, name, location)
 
 
 def _free_when_unused(service: Service, adapter: weakref.ref[Adapter], delay: float = 0.25) -> None:

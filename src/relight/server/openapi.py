@@ -15,7 +15,7 @@ _DESCRIPTION = "In a request, a null field takes its default, and unknown fields
 _KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}}
 
 
-def describe(endpoints: list[Endpoint], *, keyed: bool) -> Json:
+def describe(endpoints: list[Endpoint], *, keyed: bool, prefix: str) -> Json:
     endpoints = [each for each in endpoints if each.summary]
     kinds = [OpenAiError, AnthropicError, *(kind for each in endpoints for kind in (each.body, each.reply) if kind)]
     references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
@@ -30,6 +30,7 @@ def describe(endpoints: list[Endpoint], *, keyed: bool) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "relight", "version": __version__, "description": _DESCRIPTION},
+        **({"servers": [{"url": prefix}]} if prefix else {}),
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": _KEYS},
     }

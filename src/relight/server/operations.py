@@ -6,6 +6,7 @@ from starlette.responses import Response
 
 from relight.errors import UnavailableError
 from relight.server.endpoint import Endpoint
+from relight.server.observing.requests import Responses
 from relight.server.sending import json_response
 from relight.server.service import Service
 from relight.version import __version__
@@ -23,7 +24,7 @@ class Success(Struct):
     success: bool
 
 
-def endpoints(service: Service) -> list[Endpoint]:
+def endpoints(service: Service, responses: Responses) -> list[Endpoint]:
     router = service.front.router
 
     async def health(request: Request) -> Response:
@@ -36,6 +37,11 @@ def endpoints(service: Service) -> list[Endpoint]:
         if reason := service.refusal() or (None if router.ready else "The engine is recovering."):
             raise UnavailableError(str(reason))
         return Response()
+
+    async def metrics(request: Request) -> Response:
+        from relight.server.observing.metrics import CONTENT_TYPE, Metrics
+
+        return Response(Metrics(service, responses).text(), media_type=CONTENT_TYPE)
 
     async def version(request: Request) -> Response:
         return json_response(Version(__version__))
@@ -52,6 +58,7 @@ def endpoints(service: Service) -> list[Endpoint]:
         Endpoint("GET", "/ping", health, "Liveness"),
         Endpoint("POST", "/ping", health, "Liveness"),
         Endpoint("GET", "/ready", ready, "Whether new work would start now"),
+        Endpoint("GET", "/metrics", metrics, "Metrics, in Prometheus's text format"),
         Endpoint("GET", "/version", version, "relight's version", reply=Version),
         Endpoint("GET", "/load", load, "The requests that are running or waiting", reply=Load),
         Endpoint("POST", "/reset_prefix_cache", reset_prefix_cache, "Forget all cached prefixes", reply=Success),

@@ -6,14 +6,18 @@ import logging
 import os
 import signal
 from collections.abc import Awaitable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
-from relight.config.lora import parse_lora_modules
-from relight.config.parallel import describe_layout
-from relight.config.settings import AccessSettings, EngineSettings, ServerSettings
+from relight.config.settings import AccessSettings, EngineSettings, LogSettings, ServerSettings
+from relight.errors import StartupError
 from relight.front.core import Front
 from relight.front.model_files import ModelFiles
 from relight.server.listener import Listener
-from relight.units import format_bytes
+from relight.server.summary import log_summary
+
+if TYPE_CHECKING:
+    from relight.server.observing.traces import Traces
 
 log = logging.getLogger("relight")
 _FLUSH_SECONDS = 1.0  # for the last events and errors to reach their clients
@@ -32,28 +36,40 @@ class _StopRequests:
 
 
 async def serve(
-    engine: EngineSettings, settings: ServerSettings, access: AccessSettings, files: ModelFiles, listener: Listener
+    engine: EngineSettings,
+    settings: ServerSettings,
+    access: AccessSettings,
+    logs: LogSettings,
+    files: ModelFiles,
+    listener: Listener,
 ) -> int:
     """Returns the exit status, or raises what ended the server."""
     stop = _StopRequests()
-    front = Front(engine, files)
-    try:
-        await _first_of(front.wait_until_ready(), stop.gently.wait())
+    with ExitStack() as cleanup:
+        tracer = None
+        if logs.otlp_traces_endpoint:
+            traces = _start_traces(logs.otlp_traces_endpoint, [*settings.served_model_name, engine.model][0])
+            tracer = traces.add
+            cleanup.callback(traces.close)
+        front = Front(engine, files)
+        cleanup.callback(front.close)
+        await _first_of(front.wait_until_ready(with_bar=logs.log_format == "text"), stop.gently.wait())
         if stop.gently.is_set():
             return 0
         from relight.server import lora
         from relight.server.app import build_app
         from relight.server.connections import HttpServer
+        from relight.server.observing.monitor import Monitor
         from relight.server.service import Service
 
-        service = Service(front, engine.model, settings, access)
-        for name, location in parse_lora_modules(settings.lora_modules).items():
-            await lora.load(service, name, location)
-        http = HttpServer(build_app(service, access, on_loopback=listener.on_loopback), listener)
+        service = Service(front, engine.model, settings, trusts_templates=access.trust_request_chat_template)
+        await lora.load_named(service)
+        monitor = Monitor(front, logs)
+        cleanup.callback(monitor.close)
+        app = build_app(service, access, logs, monitor, tracer, on_loopback=listener.on_loopback)
+        http = HttpServer(app, listener, settings.http_timeout_keep_alive)
         gc.freeze()
-        _log_summary(front, engine, listener.url)
-        if not listener.on_loopback and not access.api_key and not access.ssl_cert_reqs:
-            log.warning("Anyone who can reach this address can use the server. --api-key would limit that.")
+        log_summary(front, access, listener)
         await _first_of(stop.gently.wait(), asyncio.shield(front.given_up))
 
         service.draining = True
@@ -74,11 +90,10 @@ async def serve(
         if failure:
             raise failure
         status = _INTERRUPTED_STATUS if stop.at_once.is_set() else 0
+        cleanup.close()
         # The loop runs this long only if it must wait for a thread, such as one that tokenizes a huge prompt.
         loop.call_later(_CLEANUP_SECONDS, os._exit, status)
         return status
-    finally:
-        front.close()
 
 
 async def _first_of(*waits: Awaitable[object], timeout: float | None = None) -> None:
@@ -91,13 +106,12 @@ async def _first_of(*waits: Awaitable[object], timeout: float | None = None) -> 
         task.result()
 
 
-def _log_summary(front: Front, settings: EngineSettings, url: str) -> None:
-    ready, capacity = front.engine, front.engine.precedent.capacity
-    log.info("Model: %s, %s of weights, on %s", settings.model, format_bytes(ready.weight_bytes), ready.kernels)
-    if layout := describe_layout(settings):
-        log.info("Ranks: %s", layout)
-    log.info(
-        f"Context: {capacity.max_model_len:,} tokens. "
-        f"KV cache: up to {capacity.blocks * settings.block_size:,} tokens ({format_bytes(ready.kv_cache_bytes)})"
-    )
-    log.info("Serving at %s", url)
+def _start_traces(endpoint: str, model: str) -> "Traces":
+    try:
+        from relight.server.observing.traces import Traces
+
+        return Traces(endpoint, model)
+    except ImportError:
+        raise StartupError(
+            '--otlp-traces-endpoint needs OpenTelemetry. In the checkout, run `pip install ".[otel]"`.'
+        ) from None

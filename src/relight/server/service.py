@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from starlette.requests import Request as HttpRequest
 
-from relight.config.settings import AccessSettings, ServerSettings
+from relight.config.settings import ServerSettings
 from relight.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
 from relight.front.adapter_files import Adapter
 from relight.front.core import Front
@@ -15,7 +15,8 @@ from relight.front.generation import Generation
 from relight.front.request import Chat, Job, Request
 from relight.server.body import parse, read_json
 from relight.server.errors import UnknownModelError
-from relight.server.fields import Body, GenerationBody
+from relight.server.fields import Body, GenerationBody, Json
+from relight.server.observing.requests import ON_START
 
 # Each choice repeats its prompt's, so a small request could ask for gigabytes at almost no cost to the engine.
 MAX_PROMPT_LOGPROBS = 2_000_000
@@ -27,11 +28,11 @@ Result = TypeVar("Result")
 
 
 class Service:
-    def __init__(self, front: Front, model: str, settings: ServerSettings, access: AccessSettings) -> None:
+    def __init__(self, front: Front, model: str, settings: ServerSettings, *, trusts_templates: bool) -> None:
         self.front, self.prompter = front, front.intake.prompter
         self.model, self.names = model, settings.served_model_name or [model]
         self.adapters: dict[str, Adapter] = {}
-        self._settings, self._trusts_templates = settings, access.trust_request_chat_template
+        self.settings, self._trusts_templates = settings, trusts_templates
         self._generations: weakref.WeakSet[Generation] = weakref.WeakSet()
         self.draining = False
 
@@ -41,7 +42,7 @@ class Service:
 
     def refusal(self, *, accepted: bool = False) -> EngineError | None:
         """Why it takes no new work. Requests wait out a recovery, and one that was `accepted` outlasts a stop."""
-        router, most = self.front.router, self._settings.max_waiting_seqs
+        router, most = self.front.router, self.settings.max_waiting_seqs
         if router.failure:
             return UnavailableError(str(router.failure))
         if self.draining and not accepted:
@@ -56,6 +57,8 @@ class Service:
             return None
         if adapter := self.adapters.get(name):
             return adapter
+        if self.settings.skip_model_name_validation:
+            return None
         served = ", ".join([*self.names, *self.adapters])
         raise UnknownModelError(f"The model {name[:200]!r} does not exist here. Use: {served:.2000}.", "model")
 
@@ -73,7 +76,7 @@ class Service:
         for header, name in (("x-request-id", "request_id"), ("x-vllm-priority", "priority")):
             if header in http.headers:
                 fields[name] = http.headers[header]
-        body = parse(fields, kind)
+        body = parse(self._with_defaults(fields), kind)
         self.check_model(body.model)
         return body
 
@@ -87,6 +90,8 @@ class Service:
         self._admit(accepted=True)  # the queue may have filled meanwhile
         generation = self.front.generate(request, jobs)
         self._generations.add(generation)
+        if on_start := http.scope.get(ON_START):
+            on_start(generation.timeline)
         return generation
 
     async def tokenize(self, source: str | Chat, add_special_tokens: bool) -> list[int]:
@@ -100,6 +105,14 @@ class Service:
             return self.prompter.encode(text, add_special_tokens, param)
 
         return await asyncio.to_thread(encode)
+
+    def _with_defaults(self, fields: Json) -> Json:
+        """A dialect that lacks one of these fields ignores it."""
+        for name in ("stream_interval", "return_tokens_as_token_ids"):
+            fields.setdefault(name, getattr(self.settings, name))
+        if self.settings.enable_force_include_usage and fields.get("stream") is True:
+            fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        return fields
 
     def _admit(self, *, accepted: bool = False) -> None:
         if refusal := self.refusal(accepted=accepted):
@@ -132,8 +145,8 @@ class Service:
                 "A request's own chat_template needs the server flag --trust-request-chat-template.", "chat_template"
             )
         unasked = {} if chat.thinks_unless_told else {"enable_thinking": False}
-        chat.variables = {**unasked, **self._settings.default_chat_template_kwargs, **chat.variables}
-        if chat.tool_choice == "none" and self._settings.exclude_tools_when_tool_choice_none:
+        chat.variables = {**unasked, **self.settings.default_chat_template_kwargs, **chat.variables}
+        if chat.tool_choice == "none" and self.settings.exclude_tools_when_tool_choice_none:
             chat.tools = None
 
 

@@ -32,6 +32,8 @@ class Collectives:
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 if wiring.address == LOOPBACK or variable not in os.environ:
                     os.environ[variable] = interface
+        # By default a rank aborts when it loses another, and it could then pass for the one that failed first.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         with self._reaching():
             library = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(
@@ -108,6 +110,8 @@ class Collectives:
         try:
             with self._wiring.waiting():
                 yield
+        except (torch.AcceleratorError, torch.OutOfMemoryError):  # this rank's own, which only surfaced here
+            raise
         except RuntimeError as error:
             raise LostRankError(str(error)) from error
 

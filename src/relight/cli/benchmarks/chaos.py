@@ -8,7 +8,6 @@ from typing import Any
 
 from relight.cli.benchmarks.arguments import add_count
 from relight.cli.flags import add_flags, settings_from
-from relight.config.settings import EngineSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_count(parser, "--streams", 8, "streams that run at once")
     add_count(parser, "--input-len", 32, "tokens in each prompt")
     add_count(parser, "--output-len", 128, "tokens in each reply", least=2)
-    add_flags(parser, EngineSettings)
+    add_flags(parser)
 
 
 def run(values: Mapping[str, Any]) -> int:
@@ -26,6 +25,6 @@ def run(values: Mapping[str, Any]) -> int:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its server is ended too
     plan = ChaosPlan(**{name: values[name] for name in ChaosPlan.__dataclass_fields__})
-    outcome = run_chaos(settings_from(values, EngineSettings), plan)
+    outcome = run_chaos(settings_from(values)[0], plan)
     print(outcome.summary())
     return 1 if outcome.lost or outcome.changed else 0

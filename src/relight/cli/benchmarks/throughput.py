@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from relight.cli.benchmarks.arguments import add_count, add_local_flags, local_settings
+from relight.cli.benchmarks.arguments import add_count, add_local_flags
+from relight.cli.flags import settings_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def run(values: Mapping[str, Any]) -> int:
     from relight.bench.report import check_writable
     from relight.bench.timed_engine import Batch
 
-    settings, path = local_settings(values), values["output_json"]
+    [settings], path = settings_from(values), values["output_json"]
     check_writable(path)
     batch = Batch(values["num_prompts"], values["input_len"], values["output_len"])
     measure_throughput(settings, batch, profile=values["profile"]).publish(path)

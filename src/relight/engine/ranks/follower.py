@@ -12,6 +12,8 @@ from relight.engine.ranks.peers import Peers
 from relight.engine.segments import Segment
 from relight.messages import AddAdapter, DropAdapter, Ready
 
+_QUIET_SECONDS = 0.5
+
 
 class Follower(NamedTuple):
     peers: Peers
@@ -21,12 +23,15 @@ class Follower(NamedTuple):
     ready: Ready
 
     def follow(self, front: Channel) -> NoReturn:
-        peers, executor, adapters, store, _ = self
+        peers, executor, adapters, store, ready = self
         offered: deque[AddAdapter] = deque()
         while True:
             match order := peers.receive(peers.place.leader):
                 case Forward():
                     self.forward(order)
+                    # Nothing else here waits for the device, so its faults would be taken for the leader's hang.
+                    if ready.on_device and peers.is_silent_for(peers.place.leader, _QUIET_SECONDS):
+                        executor.wait()
                 case Prepare():
                     store.prepare(order.block)
                 case Publish():

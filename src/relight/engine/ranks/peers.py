@@ -1,5 +1,6 @@
 """A rank's connections to the others of its replica. The leader has one to each follower."""
 
+import select
 import socket
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -61,6 +62,12 @@ class Peers:
                     raise LostRankError(f"its connection to rank {rank} has closed")
                 peer.arrived += peer.reader.feed(data)
         return peer.arrived.popleft()
+
+    def is_silent_for(self, rank: int, seconds: float) -> bool:
+        peer, poll = self._peers[rank], select.poll()
+        poll.register(peer.connection, select.POLLIN)
+        with self.waiting():
+            return not (peer.arrived or poll.poll(1000 * seconds))
 
     def answer(self, value: object) -> None:
         self.send(Value(msgspec.msgpack.encode(value)))

@@ -36,6 +36,7 @@ class Launcher:
         self._launch = Launch(settings, str(files.path), files.config, {}, draft=files.draft)
         self.precedents: list[Precedent | None] = [None] * self._place.ranks
         self._hung = False  # then every rank is already printing its stack
+        self._stopped: list[int] = []
 
     def launch(
         self,
@@ -67,7 +68,7 @@ class Launcher:
         def died(rank: int, death: Death) -> None:
             deaths.append(dataclasses.replace(death, rank=rank if count > 1 else None))
             if len(deaths) == count:
-                on_death(next((each for each in deaths if not each.bystander), deaths[0]))
+                on_death(self._first_failure(deaths, on_device=any(each.on_device for each in readies.values())))
             elif len(deaths) == 1 and not self._hung:
                 self._ranks.kill(at_once=True)
 
@@ -81,6 +82,7 @@ class Launcher:
 
     def kill(self) -> None:
         self._hung = True
+        self._stopped = [rank for rank, each in enumerate(self._ranks.activities()) if each.state == "stopped"]
         self._ranks.kill(at_once=False)
 
     def activity(self) -> Activity:
@@ -88,6 +90,14 @@ class Launcher:
 
     def operation(self) -> str | None:
         return self._ranks.operation(self._place.leader)
+
+    def _first_failure(self, deaths: list[Death], *, on_device: bool) -> Death:
+        suspects = [each for each in deaths if not each.bystander] or deaths
+        if not (self._hung and on_device and len(suspects) > 1):
+            return suspects[0]
+        # All were waiting for their GPUs, and those for each other.
+        stopped = (each for each in suspects if each.rank in self._stopped)
+        return next(stopped, dataclasses.replace(suspects[0], rank=None))
 
 
 def _as_one(leader: Ready, everyone: list[Ready]) -> Ready:

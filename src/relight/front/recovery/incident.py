@@ -39,6 +39,7 @@ class Death:
     output: str = ""
     bystander: bool = False  # it was only waiting for another rank, or was ended along with it
     rank: int | None = None  # if the engine has several
+    hung: bool = False  # and was killed by us for that
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Incident:
     batch: list[Work]
     held: list[Entry]  # all that the engine had, in the batch or not
     actions: list[str]
+    is_last: bool = False  # no other engine follows
 
 
 def startup_failure(death: Death) -> str:

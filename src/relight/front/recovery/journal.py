@@ -8,6 +8,7 @@ from typing import Protocol
 
 from relight.errors import EngineError
 from relight.front.adapter_files import Adapter
+from relight.front.timeline import Timeline
 from relight.messages import Admit, Decoding, SequenceOutput
 
 
@@ -27,6 +28,8 @@ class Entry:
     output_ids: list[int] = field(default_factory=list)
     prompt_scores_done: int = 0
     cached_tokens: int | None = None  # where its very first chunk started
+    started: float | None = None  # and when
+    timeline: Timeline | None = None  # its request's
     reached: int = 0  # the furthest position that any engine has completed
     adapter: Adapter | None = None  # keeps it loaded, even if its name is taken away meanwhile
     flights: int = 0  # how often it has left a replica whose crash it may have caused

@@ -86,6 +86,7 @@ class Supervisor:
         self.failure: EngineError | None = None
         self._state, self._deadline = _State.BACKING_OFF, 0.0  # the deadline ends a back-off or a kill
         self._generation = 0
+        self.guilty = 0  # entries that were found to crash the engine
         self._has_started = False
         self._seats, self.cache_tokens = 1, 0
         self._down_since = clock()
@@ -213,7 +214,7 @@ class Supervisor:
         if generation != self._generation or self._state in (_State.BACKING_OFF, _State.ENDED):
             return
         if self._hang:
-            death = dataclasses.replace(death, cause=self._hang, killed=False)
+            death = dataclasses.replace(death, cause=self._hang, killed=False, hung=True)
         if not self._has_started:
             self._give_up(startup_failure(death))
             return
@@ -228,7 +229,7 @@ class Supervisor:
         self._last_crash = (self._clock(), death.cause)
         self._fruitless_crashes += 1
         if (spent := self._fruitless_crashes > self._max_restarts) and not self._host.can_be_spared():
-            self._host.report(incident(["giving up"]))
+            self._host.report(incident(["giving up"], is_last=True))
             self._give_up(
                 f"The engine failed {self._fruitless_crashes} time(s) in a row with no progress, more than "
                 f"--max-restarts allows. The last cause: {death.cause}"
@@ -264,6 +265,7 @@ class Supervisor:
             self._host.on_started()
         for entry in self._suspects.guilty():
             self._investigated = 0
+            self.guilty += 1
             self._host.warn(f"Request {entry.request_id} crashes the engine by itself. It fails, and the others go on.")
             error = self.quarantine.add(entry.fingerprint, self._last_crash[1])
             copies = [each for each in self.journal.live if each.fingerprint == entry.fingerprint]
@@ -293,7 +295,7 @@ class Supervisor:
         self._steps.append(_Step(work, step.chunks))
         for entry, start, _, _ in work:
             if entry.cached_tokens is None:
-                entry.cached_tokens = start
+                entry.cached_tokens, entry.started = start, self._clock()
         self._watchdog.expect_step(self._step_size(step.chunks), self._suspects.patience(work))
 
     def _on_step_done(self, step: StepDone) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import os
 import socket
-from pathlib import Path
 from typing import NamedTuple
 
 import ray
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 
 from relight.errors import StartupError
 from relight.front.children import anonymous_file
-from relight.front.model_files import locate_model
+from relight.front.model_files import locate_copy
 from relight.front.ranks.engine_process import OwnDescriptor
 from relight.front.ranks.keeper import RankKeeper
 from relight.front.recovery.incident import Death
@@ -20,7 +19,7 @@ from relight.front.recovery.watchdog import Activity
 from relight.messages import Launch, ToEngine, ToFront
 from relight.version import __version__
 
-_GREETING_SECONDS, _RANK_BYTES = 5, 4
+_MEETING_SECONDS, _GREETING_SECONDS, _RANK_BYTES = 30, 5, 4
 
 
 class Whereabouts(NamedTuple):
@@ -74,7 +73,7 @@ class RankActor:
         loop, arrived = asyncio.get_running_loop(), dict[int, OwnDescriptor]()
         with self._listener as listener:
             while len(arrived) < followers:
-                connection, _ = await loop.sock_accept(listener)
+                connection, _ = await asyncio.wait_for(loop.sock_accept(listener), _MEETING_SECONDS)
                 with connection:
                     greeting = await asyncio.to_thread(_read_greeting, connection, len(secret) + _RANK_BYTES)
                     if hmac.compare_digest(greeting[:-_RANK_BYTES], secret):
@@ -89,14 +88,16 @@ class RankActor:
 
     async def find_model(self, launch: Launch) -> Launch | str:
         """A model from the hub is downloaded here, unless this node has it at the front's path. Text is a refusal."""
-        paths = [launch.path, *([launch.draft.path] if launch.draft else [])]
-        if self._own.weights() or all(Path(each).exists() for each in paths):
+        if self._own.weights():
             return launch
+        settings, draft, guessing = launch.settings, launch.draft, launch.settings.speculation
         try:
-            files = await asyncio.to_thread(locate_model, launch.settings)
+            path = await asyncio.to_thread(locate_copy, settings, settings.model, launch.path)
+            if draft and guessing:
+                draft = replace(draft, path=await asyncio.to_thread(locate_copy, settings, guessing.model, draft.path))
         except StartupError as error:
             return f"Its node, {_address()}, needs the model's files too. {error}"
-        return replace(launch, path=str(files.path), draft=files.draft)
+        return replace(launch, path=path, draft=draft)
 
     async def start(
         self, generation: int, launch: Launch, lender: Whereabouts | None, *, one_node: bool, wipe_cache: bool

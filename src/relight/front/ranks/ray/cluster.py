@@ -41,7 +41,8 @@ class RayCluster:
             ) from None
         for group in self._groups:
             placed = (await asyncio.to_thread(placement_group_table, group))["bundles_to_node_id"]
-            nodes = [placed[rank] for rank in range(self._place.ranks)]
+            # Neighbouring ranks talk the most, and Ray doesn't promise to put neighbouring bundles together.
+            nodes = dict(sorted(placed.items(), key=lambda each: (each[1], each[0])))
             self._replicas.append(RayRanks(self._place, group, bundle, nodes, self._replicas))
 
     def ranks(self, replica: int) -> RayRanks:
@@ -69,5 +70,10 @@ class RayCluster:
         if may_use_gpus and (settings.device.startswith("cuda") or any(each.get("GPU") for each in resources)):
             return {"GPU": 1}
         cpus = [each["CPU"] for each in resources if each.get("CPU")] or [1]
-        each = min(cpus) / -(-self._count // len(cpus))
-        return {"CPU": settings.threads or int(each) or int(each * 1000) / 1000}
+        return {"CPU": settings.threads or cpus_for_each(self._count, cpus)}
+
+
+def cpus_for_each(ranks: int, nodes: list[float]) -> float:
+    """The most with which they all fit. It is a fraction only if there are more ranks than CPUs."""
+    sizes = sorted((cpus / guests for cpus in nodes for guests in range(1, ranks + 1)), reverse=True)
+    return int(size := sizes[ranks - 1]) or int(size * 1000) / 1000

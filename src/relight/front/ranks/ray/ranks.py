@@ -31,11 +31,13 @@ class _RankError(Exception):
 
 class RayRanks:
     def __init__(
-        self, place: Place, group: Any, bundle: dict[str, float], nodes: list[str], replicas: list["RayRanks"]
+        self, place: Place, group: Any, bundle: dict[str, float], nodes: dict[int, str], replicas: list["RayRanks"]
     ) -> None:
-        """`replicas` holds those before it, and will hold them all."""
+        """`nodes` has each rank's bundle index and node. `replicas` holds those before it, and will hold them all."""
         self._place, self._replicas, self._threads = place, replicas, math.ceil(bundle.get("CPU", 0))
-        self._remotes = [RemoteRank(group, len(replicas), rank, bundle, node) for rank, node in enumerate(nodes)]
+        self._remotes = [
+            RemoteRank(group, index, (len(replicas), rank), bundle, nodes[index]) for rank, index in enumerate(nodes)
+        ]
         self._generation = 0
         self._starting: asyncio.Task[None] | None = None
         self._unplaced: set[int] = set()

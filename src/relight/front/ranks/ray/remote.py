@@ -21,14 +21,15 @@ _SILENCE_SECONDS = 3  # an actor does nothing that takes long, so then its node 
 
 
 class RemoteRank:
-    def __init__(self, group: Any, replica: int, rank: int, bundle: dict[str, float], node: str) -> None:
+    def __init__(self, group: Any, index: int, name: tuple[int, int], bundle: dict[str, float], node: str) -> None:
+        """`index` is its bundle's, and `name` is its replica and rank."""
         self.node, self.address = node, ""  # as last known
         self._options = {
             "num_cpus": bundle.get("CPU", 0),
             "num_gpus": bundle.get("GPU", 0),
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
         }
-        self._name = replica, rank
+        self._name = name
         self._actor: Any = None
         self._generation = 0
         self._tasks: list[asyncio.Task[None]] = []  # none unless its rank is alive

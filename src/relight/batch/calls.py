@@ -1,0 +1,59 @@
+"""Answers one line through the server's own routes, without a socket, so that the two can't differ."""
+
+import asyncio
+import hashlib
+import logging
+
+import msgspec
+from starlette.types import Message
+
+from relight.batch.requests import Line
+from relight.batch.results import Error, Response, Result
+from relight.errors import UnavailableError
+from relight.server.app import dialects, routed
+from relight.server.service import Service
+
+log = logging.getLogger("relight")
+_PIECE_BYTES = 1 << 16  # as from a socket, so that a body beyond the limits is refused before it is decoded
+
+
+class Caller:
+    def __init__(self, service: Service) -> None:
+        self._app, self._seed = routed(dialects(service)), service.front.settings.seed
+
+    async def answer(self, line: Line, result_id: str) -> Result:
+        """Raises if the line has no answer because the engine has been given up on. It is not the line's fault."""
+        if line.problem or line.body is None:
+            return Result(result_id, line.custom_id, None, Error("invalid_line", line.problem or "", line.number))
+        # By default a seed goes by the order of arrival, which a resumed job would not repeat.
+        own = hashlib.sha256(f"{self._seed} {line.custom_id!r}".encode()).hexdigest()
+        body = line.body | {"seed": int(own[:15], 16)} if line.body.get("seed") in (None, -1) else line.body
+        request_id = own[32:]
+        status, content = await self._post(line.url, msgspec.json.encode(body), request_id)
+        error = None
+        if status != 200:
+            detail = msgspec.json.decode(content)["error"]
+            if status == 503:
+                raise UnavailableError(detail["message"])
+            error = Error(detail["type"], detail["message"], line.number)
+        return Result(result_id, line.custom_id, Response(status, request_id, msgspec.Raw(content)), error)
+
+    async def _post(self, path: str, body: bytes, request_id: str) -> tuple[int, bytes]:
+        headers = {"content-type": "application/json", "content-length": str(len(body)), "x-request-id": request_id}
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+        pieces, sent = iter(range(0, len(body), _PIECE_BYTES)), list[Message]()
+
+        async def receive() -> Message:
+            if (start := next(pieces, None)) is None:
+                await asyncio.Event().wait()  # this client never leaves
+            end = (start or 0) + _PIECE_BYTES
+            return {"type": "http.request", "body": body[start:end], "more_body": end < len(body)}
+
+        async def send(message: Message) -> None:
+            sent.append(message)
+
+        try:
+            await self._app({**scope, "headers": [(k.encode(), v.encode()) for k, v in headers.items()]}, receive, send)
+        except Exception:  # the app has answered with a 500, and raises so that a server can log it
+            log.exception("Request %s failed, and the others go on.", request_id)
+        return sent[0]["status"], b"".join(message["body"] for message in sent[1:])

@@ -1,0 +1,143 @@
+"""Runs the lines that have no result yet, many at once, and writes their results in the input's order."""
+
+import asyncio
+import hashlib
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import msgspec
+
+from relight.batch.calls import Caller
+from relight.batch.requests import Line, Requests
+from relight.batch.results import Result, Results
+from relight.config.settings import EngineSettings, ServerSettings
+from relight.front.core import Front
+from relight.front.model_files import ModelFiles
+from relight.front.progress import progress_bar
+from relight.server import lora
+from relight.server.service import Service
+
+log = logging.getLogger("relight")
+# Results wait in memory behind a slow line, and a kill loses them. These bound both.
+_MOST_HELD_FOR_EACH_SEAT, _MOST_HELD_BYTES = 16, 256 << 20
+_LOG_SECONDS = 10
+# A job may resume with other values of all the rest, such as --threads or --max-num-seqs.
+_DECIDING = (
+    "allow_long_max_model_len",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "dtype",
+    "exclude_tools_when_tool_choice_none",
+    "generation_config",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "load_format",
+    "lora_modules",
+    "model",
+    "override_generation_config",
+    "quantization",
+    "reasoning_parser",
+    "revision",
+    "seed",
+    "served_model_name",
+    "structured_outputs_config",
+    "tokenizer",
+    "tokenizer_revision",
+    "tool_call_parser",
+)
+
+
+def settings_digest(engine: EngineSettings, server: ServerSettings) -> str:
+    """Defaults are left out, so that a release with more settings can resume an older one's job."""
+    changed: dict[str, object] = {}
+    for given, usual in ((engine, EngineSettings(model="")), (server, ServerSettings())):
+        values = msgspec.structs.asdict(given)
+        changed |= {name: values[name] for name in _DECIDING if values.get(name) != getattr(usual, name, None)}
+    changed["model"] = engine.model.rstrip("/")
+    return hashlib.sha256(msgspec.json.encode(changed, order="sorted")).hexdigest()
+
+
+async def run_job(
+    engine: EngineSettings, settings: ServerSettings, files: ModelFiles, requests: Requests, results: Results
+) -> None:
+    front = Front(engine, files)
+    try:
+        await front.wait_until_ready()
+        unqueued = msgspec.structs.replace(settings, max_waiting_seqs=sys.maxsize)  # the window below limits the queue
+        service = Service(front, engine.model, unqueued, trusts_templates=False)
+        await lora.load_named(service)
+        seats = front.engine.precedent.capacity.max_sequences * engine.data_parallel_size
+        with progress_bar("Requests") as show:
+            window = _Window(Caller(service), results, seats)
+            await window.run(islice(requests, results.count, None), _reporter(show, results, requests.count))
+    finally:
+        front.close()
+
+
+class _Window:
+    """The lines that have been started and not yet written."""
+
+    def __init__(self, caller: Caller, results: Results, seats: int) -> None:
+        self._caller, self._results, self._seats = caller, results, seats
+        self._tasks: deque[asyncio.Task[Result]] = deque()
+        self._running = self._bytes = 0
+        self._changed = asyncio.Event()
+
+    async def run(self, lines: Iterator[Line], report: Callable[[], None]) -> None:
+        try:
+            while True:
+                while self._tasks and self._tasks[0].done():
+                    self._results.append(result := self._tasks.popleft().result())
+                    self._bytes -= _size(result)
+                report()
+                while self._has_room() and (line := next(lines, None)):
+                    self._start(line)
+                if not self._tasks:
+                    return
+                await self._changed.wait()
+                self._changed.clear()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _has_room(self) -> bool:
+        """Twice the seats keeps the engine fed."""
+        is_holding_little = len(self._tasks) < _MOST_HELD_FOR_EACH_SEAT * self._seats and self._bytes < _MOST_HELD_BYTES
+        return is_holding_little and self._running < 2 * self._seats
+
+    def _start(self, line: Line) -> None:
+        async def answer() -> Result:
+            try:
+                result = await self._caller.answer(line, result_id)
+                self._bytes += _size(result)
+                return result
+            finally:
+                self._running, self._bytes = self._running - 1, self._bytes - line.size
+                self._changed.set()
+
+        result_id = self._results.id_of(self._results.count + len(self._tasks))
+        self._running, self._bytes = self._running + 1, self._bytes + line.size
+        self._tasks.append(asyncio.create_task(answer()))
+
+
+def _size(result: Result) -> int:
+    return len(result.response.body) if result.response else 0
+
+
+def _reporter(show: Callable[[int, int], None], results: Results, total: int) -> Callable[[], None]:
+    """Where standard error is a file, the bar shows only at the end, so lines stand in for it."""
+    logged = time.monotonic()
+
+    def report() -> None:
+        nonlocal logged
+        show(results.count, total)
+        if time.monotonic() - logged >= _LOG_SECONDS and not sys.stderr.isatty():
+            logged = time.monotonic()
+            log.info(f"{results.count:,} of {total:,} results are written.")
+
+    return report

@@ -1,0 +1,71 @@
+"""Reads the YAML file of --config.
+
+Values are taken as they were typed, like those of flags. YAML's own types would make 1.1 of the name 1.10, and an octal
+number of the key 0123.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from relight.config.files import read_text
+from relight.config.reading import loose_value, truth
+from relight.errors import StartupError
+
+_NULL, _BOOLEAN = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
+
+
+class Entry(NamedTuple):
+    key: str
+    node: yaml.Node
+    place: str
+
+    @property
+    def is_empty(self) -> bool:
+        return self.node.tag == _NULL
+
+    def text(self) -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise StartupError(f"{self.place} gives {self.key} several values, but it takes one. Is a quote missing?")
+        return str(self.node.value)
+
+    def texts(self) -> list[str]:
+        nodes = self.node.value if isinstance(self.node, yaml.SequenceNode) else [self.node]
+        return [each.value if isinstance(each, yaml.ScalarNode) else json.dumps(self._json(each)) for each in nodes]
+
+    def switch(self) -> bool:
+        if (is_on := truth(self.text())) is None:
+            raise StartupError(f"{self.place} gives {self.key} as {self.text()!r}, but it can be only true or false.")
+        return is_on
+
+    def json(self) -> object:
+        return self.text() if isinstance(self.node, yaml.ScalarNode) else self._json(self.node)
+
+    def _json(self, node: yaml.Node, depth: int = 0) -> object:
+        if depth > 32:
+            raise StartupError(f"{self.place} nests {self.key} too deeply, or within itself.")
+        if isinstance(node, yaml.MappingNode):
+            return {str(key.value): self._json(value, depth + 1) for key, value in node.value}
+        if isinstance(node, yaml.SequenceNode):
+            return [self._json(each, depth + 1) for each in node.value]
+        if node.tag in (_NULL, _BOOLEAN):
+            return truth(node.value)
+        return node.value if getattr(node, "style", None) else loose_value(node.value)
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    try:
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        where = f", at line {mark.line + 1}" if mark else ""
+        raise StartupError(f"{path} is not valid YAML{where}: {' '.join(str(problem).split())}.") from None
+    if root is None or root.tag == _NULL:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise StartupError(f"{path} should have a line like `port: 8000` for each flag.")
+    for key, value in root.value:
+        yield Entry(str(key.value), value, f"Line {key.start_mark.line + 1} of {path}")

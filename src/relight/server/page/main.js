@@ -1,0 +1,5 @@
+import { startChat } from "./chat.js";
+import { watchStatus } from "./status.js";
+
+startChat();
+watchStatus();

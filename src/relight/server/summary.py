@@ -1,0 +1,39 @@
+"""What a server says of itself once it is up."""
+
+import logging
+
+from relight import machine
+from relight.config.parallel import describe_layout
+from relight.config.settings import AccessSettings, EngineSettings
+from relight.front.core import Front
+from relight.server.listener import Listener
+from relight.units import format_bytes
+
+log = logging.getLogger("relight")
+
+
+def log_summary(front: Front, access: AccessSettings, listener: Listener) -> None:
+    settings, ready, capacity = front.settings, front.engine, front.engine.precedent.capacity
+    if ready.precedent.placement and ready.precedent.placement.device == "cpu":
+        _log_idle_gpu_flags(settings)
+    if access.allow_credentials and (not access.allowed_origins or "*" in access.allowed_origins):
+        log.warning("Ignoring --allow-credentials: it needs --allowed-origins, with names and without *.")
+    log.info("Model: %s, %s of weights, on %s", settings.model, format_bytes(ready.weight_bytes), ready.kernels)
+    if layout := describe_layout(settings):
+        log.info("Ranks: %s", layout)
+    log.info(
+        f"Context: {capacity.max_model_len:,} tokens. "
+        f"KV cache: up to {capacity.blocks * settings.block_size:,} tokens ({format_bytes(ready.kv_cache_bytes)})"
+    )
+    if listener.on_loopback and machine.is_container():
+        log.warning("This is a container, and loopback can't be reached from outside it. That needs --host 0.0.0.0.")
+    elif not (listener.on_loopback or listener.is_file or access.api_key or access.ssl_cert_reqs):
+        log.warning("Anyone who can reach this address can use the server. --api-key would limit that.")
+    log.info("Serving at %s", listener.url, extra={"fields": {"event": "serving", "url": listener.url}})
+
+
+def _log_idle_gpu_flags(settings: EngineSettings) -> None:
+    if settings.gpu_memory_utilization != EngineSettings(model="").gpu_memory_utilization:
+        log.warning("Ignoring --gpu-memory-utilization: on a CPU, --kv-cache-memory-bytes sizes the cache.")
+    if settings.enforce_eager:
+        log.warning("Ignoring --enforce-eager: a CPU has no CUDA graphs.")

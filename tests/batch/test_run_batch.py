@@ -1,0 +1,196 @@
+import codecs
+import json
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from openai.types.chat import ChatCompletion
+
+from relight import RelightError
+from relight.batch.job import settings_digest
+from relight.batch.requests import Requests
+from relight.batch.results import Results
+from relight.config.settings import EngineSettings, ServerSettings
+from tests.support.faults import POISON, Faults
+from tests.support.server import PATIENCE, engine_of, run_relight, wait_until
+
+HERE = Path(__file__).parent
+
+
+def line(custom_id, url="/v1/completions", **body):
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+# Sampled without seeds, and of mixed lengths, so that they end out of order.
+LINES = [line(f"é{n}", prompt=[10 + n], max_tokens=5 + 7 * n % 40, ignore_eos=True) for n in range(60)]
+CLEAN = "".join(f"{each}\n" for each in LINES)
+
+
+class Job:
+    def __init__(self, model, folder, text=CLEAN):
+        self.input, self.output, self.faults = folder / "in.jsonl", folder / "out/results.jsonl", Faults()
+        self.input.write_bytes(text if isinstance(text, bytes) else text.encode())
+        self.arguments = ["run-batch", "-i", self.input, "-o", self.output, "--model", model, "--max-num-seqs", 4]
+
+    def run(self, *flags, **options):
+        return run_relight(*self.arguments, *flags, env=self.faults.environment, **options)
+
+    def held_at(self, number):
+        self.faults.set("hold", prompts=[10 + number])
+        command = [sys.executable, "-m", "relight", *map(str, self.arguments)]
+        process = subprocess.Popen(command, env=self.faults.environment, stderr=subprocess.PIPE, text=True)
+        self.faults.wait_until_fired()
+        wait_until(lambda: self.output.read_bytes().count(b"\n") >= number - 20, "results")
+        return process
+
+    def results(self):
+        results = [json.loads(each) for each in self.output.read_bytes().splitlines()]
+        for result in results:
+            (result["response"] or {}).get("body", {}).pop("created", None)
+        return results
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tiny_model, tmp_path_factory):
+    job = Job(tiny_model, tmp_path_factory.mktemp("job"))
+    done = job.run()
+    assert done.returncode == 0 and "60/60" in done.stderr and "all 60 results, of which 0" in done.stderr, done.stderr
+    assert [each["custom_id"] for each in job.results()] == [f"é{n}" for n in range(60)]
+    return job
+
+
+def test_a_job_that_is_stopped_again_and_again_gives_the_same_results(tiny_model, tmp_path, undisturbed):
+    job = Job(tiny_model, tmp_path)
+    for place, number, status in [(22, signal.SIGKILL, -9), (35, signal.SIGTERM, 130), (45, signal.SIGINT, 130)]:
+        process = job.held_at(place)
+        assert "Another job" in job.run().stderr
+        process.send_signal(number)
+        log = process.communicate(timeout=PATIENCE)[1]
+        assert process.returncode == status and "Traceback" not in log, log
+        assert ("The same command resumes" in log) == (status == 130)
+    process = job.held_at(55)
+    engine_of(psutil.Process(process.pid)).kill()
+    job.faults.clear()
+    assert "Resuming after" in process.communicate(timeout=PATIENCE)[1]
+    assert job.results() == undisturbed.results()
+    before = job.output.read_bytes()
+    assert job.run("--threads", 1).returncode == 0 and job.output.read_bytes() == before
+
+
+def test_a_kill_may_cut_the_output_at_any_byte(tiny_model, tmp_path, undisturbed):
+    whole = b"".join(undisturbed.output.read_bytes().splitlines(True)[:2])
+    digests = (
+        Requests(undisturbed.input).digest,
+        settings_digest(EngineSettings(model=str(tiny_model)), ServerSettings()),
+    )
+    for length in range(len(whole) + 1):
+        kept = whole[: whole.rfind(b"\n", 0, length) + 1]
+        for zeros in (0, 100) if kept else (0,):
+            (path := tmp_path / "out").write_bytes(whole[:length] + bytes(zeros))
+            (results := Results(path, *digests)).close()
+            assert (results.count, path.read_bytes()) == (kept.count(b"\n"), kept)
+
+
+def test_a_full_disk_or_a_lost_engine_leaves_a_job_that_resumes(tiny_model, tmp_path, undisturbed):
+    job = Job(tiny_model, tmp_path)
+    process = job.held_at(22)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (job.output.stat().st_size + 9000,) * 2)
+    job.faults.clear()
+    assert "Can't write" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 1
+    job.faults.set("segfault", prompts=[10 + 55])
+    done = job.run("--max-restarts", 0)
+    assert done.returncode == 1 and "SIGSEGV" in done.stderr.splitlines()[-1]
+    job.faults.clear()
+    assert job.run().returncode == 0 and job.results() == undisturbed.results()
+
+
+def test_bad_lines_become_error_records_and_the_rest_go_on(tiny_model, tmp_path):
+    messages = [{"role": "user", "content": "a\u2028b"}]
+    lines = {
+        line("chat", "/v1/chat/completions", messages=messages, max_tokens=2): ("chat", None),
+        "{broken": (None, "one JSON object"),
+        "[" * 100_000: (None, "one JSON object"),
+        '{"url": "/v1/completions", "body": {}}': (None, "needs a custom_id"),
+        '{"custom_id": "bare"}': ("bare", "missing required field `url`"),
+        line("chat", prompt="a"): (None, "Line 2 already has the custom_id 'chat'"),
+        line("embed", "/v1/embeddings", input="a"): ("embed", "can't POST /v1/embeddings"),
+        line("stream", prompt="a", stream=True): ("stream", "can't stream"),
+        line("hot", prompt="a", temperature=9): ("hot", "temperature"),
+        line("gpt", prompt="a", model="gpt"): ("gpt", "does not exist"),
+        line("latin", prompt="\udce9"): ("latin", "not UTF-8"),
+        line("long", prompt="a" * (33 << 20)): (None, "limit of 32 MiB"),
+        line("poison", prompt=[POISON]): ("poison", "crashes the engine"),
+        line(7, "/v1/messages", messages=messages, max_tokens=2, model=str(tiny_model)): (7, None),
+        line("responses", "/v1/responses", input="a", max_output_tokens=2): ("responses", None),
+    }
+    job = Job(tiny_model, tmp_path, "\n".join(["", *lines]).encode(errors="surrogateescape"))
+    job.faults.set("segfault", prompts=[POISON])
+    done = job.run()
+    assert done.returncode == 0 and "of which 12 are errors" in done.stderr, done.stderr
+    for number, (result, (custom_id, words)) in enumerate(zip(job.results(), lines.values(), strict=True), 2):
+        assert result["custom_id"] == custom_id
+        if words:
+            assert words in result["error"]["message"] and result["error"]["line"] == number, result
+        else:
+            assert (result["error"], result["response"]["status_code"]) == (None, 200)
+    ChatCompletion.model_validate(json.loads(job.output.read_bytes().splitlines()[0])["response"]["body"])
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        ("\n \n" + CLEAN.replace("\n", "\n\n")).encode(),
+        CLEAN.rstrip().encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "\n\ufeff", 3).encode(),
+    ],
+    ids=["bom", "powershell", "big-endian", "blank lines", "no last newline", "cr", "joined"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, undisturbed, saved):
+    (path := tmp_path / "in").write_bytes(saved)
+    got, clean = Requests(path), Requests(undisturbed.input)
+    assert (got.digest, [each[1:] for each in got]) == (clean.digest, [each[1:] for each in clean])
+
+
+def test_no_other_file_is_ever_overwritten(tiny_model, tmp_path, undisturbed):
+    job, finished = Job(tiny_model, tmp_path), undisturbed.output.read_bytes()
+    job.output.parent.mkdir()
+    cases = [
+        (b"notes", CLEAN, [], "does not hold a relight job's results"),
+        (bytes(99), CLEAN, [], "does not hold"),
+        (CLEAN.encode(), CLEAN, [], "does not hold"),
+        (finished, CLEAN.replace("é59", "é60"), [], "the input has changed"),
+        (finished[:2000], CLEAN, ["--seed", 1], "flags that give other results"),
+        (finished + b"my note", CLEAN, [], "Line 61"),
+        (finished.replace(b"_v1_", b"_v2_"), CLEAN, [], "format version 2"),
+        (b"kept", "\n", [], "is empty"),
+        (b"kept", "a,b\n1,2\n", [], "No line of"),
+    ]
+    for existing, text, flags, words in cases:
+        job.output.write_bytes(existing)
+        job.input.write_text(text)
+        done = job.run(*flags)
+        assert done.returncode == 1 and words in done.stderr and job.output.read_bytes() == existing, done.stderr
+
+
+def test_an_input_that_changes_while_it_is_read_stops_the_job(tmp_path):
+    (path := tmp_path / "in").write_text(CLEAN)
+    next(lines := iter(Requests(path)))
+    path.write_text(CLEAN[:-9])
+    with pytest.raises(RelightError, match="was changed"):
+        next(lines)
+
+
+def test_a_job_of_format_version_1_resumes(real_model, tmp_path):
+    job = Job(real_model, tmp_path, (HERE / "requests-v1.jsonl").read_text())
+    job.output.parent.mkdir()
+    job.output.write_bytes(begun := (HERE / "results-v1.jsonl").read_bytes())
+    assert "Resuming after 2 of 3" in job.run("--seed", 5).stderr
+    assert job.output.read_bytes().startswith(begun) and job.results()[2]["response"]["status_code"] == 200

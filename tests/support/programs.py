@@ -1,0 +1,12 @@
+"""Other people's programs that some tests need. Without one a test is skipped, but not in CI."""
+
+import os
+import shutil
+
+import pytest
+
+
+def program(*names):
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    (pytest.fail if os.environ.get("RELIGHT_TEST_ALL") else pytest.skip)(f"{names[0]} is not installed")
