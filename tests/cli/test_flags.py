@@ -16,9 +16,9 @@ from relight.config.settings import AccessSettings, EngineSettings, LogSettings,
 from scripts import vllm_tables
 from tests.support.server import run_relight
 
-# `vllm serve --help` of 0.33, and the flags that it had retired by then.
-VLLM_FLAGS = """model served-model-name tokenizer tokenizer-mode revision tokenizer-revision trust-remote-code dtype seed
-hf-overrides hf-token download-dir load-format config-format runner convert model-impl skip-tokenizer-init
+# Those of vLLM 0.33, and the ones that it had retired by then.
+VLLM_FLAGS = """model served-model-name tokenizer tokenizer-mode revision tokenizer-revision trust-remote-code dtype
+seed hf-overrides hf-token download-dir load-format config-format runner convert model-impl skip-tokenizer-init
 limit-mm-per-prompt language-model-only generation-config override-generation-config max-logprobs logprobs-mode
 max-model-len gpu-memory-utilization kv-cache-memory-bytes kv-cache-dtype block-size num-gpu-blocks-override
 cpu-offload-gb enable-prefix-caching prefix-caching-hash-algo enable-sleep-mode max-num-seqs max-num-batched-tokens
@@ -83,12 +83,15 @@ def test_the_docs_have_every_flag_and_are_current():
             """m --hf_overrides.a_b.c 4k --hf-overrides.d=x --hf-overrides '{"l": [1]}' --hf-overrides.l+ 2,y""",
             """m --hf-overrides '{"a_b": {"c": 4000}, "d": "x", "l": [1, 2, "y"]}'""",
         ),
-        ("m --speculative-model [ngram] --num-speculative-tokens 3", "m -sc.model [ngram] -sc.num_speculative_tokens 3"),
-        ("""m --rope-scaling '{"factor": 2}' --rope-theta 9""", "m --hf-overrides.rope_scaling.factor 2 --hf-overrides.rope_theta 9"),
+        ("m --speculative-model d --num-speculative-tokens 3", "m -sc.model d -sc.num_speculative_tokens 3"),
+        (
+            """m --rope-scaling '{"factor": 2}' --rope-theta 9""",
+            "m --hf-overrides.rope_scaling.factor 2 --hf-overrides.rope_theta 9",
+        ),
         ("m -O3 -cc.mode=0 -n 1 -r 0 --task generate --enable-reasoning --disable-log-requests --swap-space 4", "m"),
         ("m --chat-template='--a_b=c.d' --log-level DEBUG", "m --chat_template=--a_b=c.d --log-level debug"),
     ],
-)  # fmt: skip
+)
 def test_spellings(line, plain):
     assert read(line) == read(plain)
 

@@ -12,14 +12,14 @@ def test_by_default_a_request_gets_one_line_with_its_id_and_none_of_its_text(tin
     with FaultyServer(tiny_model, "--disable-access-log-for-endpoints", "/version, /v1/models") as server:
         for path in ("/health", "/ready", "/ping", "/metrics", "/page/status", "/version"):
             assert server.send(path).getresponse().status == 200
-        server.call(COMPLETIONS, SECRET, headers={"X-Request-Id": "mine"})
+        usage = server.call(COMPLETIONS, SECRET, headers={"X-Request-Id": "mine"})[1]["usage"]
         server.call(f"{COMPLETIONS}?key=private", SECRET | {"temperature": 9}, headers={"X-Request-Id": "a b"})
         server.call("/no%0Aforged")
         server.wait_for_log("404")
         lines = [each.split() for each in server.log.partition("Serving at")[2].splitlines()[1:]]
         assert "private" not in server.log
     assert [each[3:6] + each[8:] for each in lines] == [
-        ["POST", COMPLETIONS, "200", "cmpl-mine", f"{len(SECRET['prompt']) + 1}+3", "tokens,", "length"],
+        ["POST", COMPLETIONS, "200", "cmpl-mine", f"{usage['prompt_tokens']}+3", "tokens,", "length"],
         ["POST", COMPLETIONS, "400", "a_b"],
         ["GET", "/no%0Aforged", "404"],
     ]

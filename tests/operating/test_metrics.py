@@ -43,7 +43,8 @@ class Scrape:
         return [each for each in self.samples if each.name == name and labels.items() <= each.labels.items()]
 
     def __call__(self, name, **labels):
-        assert (found := self.all(name, **labels)), name
+        found = self.all(name, **labels)
+        assert found, name
         return sum(each.value for each in found)
 
 

@@ -88,8 +88,10 @@ def test_a_span_continues_the_callers_trace_and_shows_a_recovery(tiny_model, rec
 
 def test_a_collector_that_is_down_or_misnamed(tiny_model):
     assert "must look like" in run_relight("serve", tiny_model, "--port=0", "--otlp-traces-endpoint=ftp://:x").stderr
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        with FaultyServer(tiny_model, f"--otlp-traces-endpoint=http://127.0.0.1:{silent.getsockname()[1]}") as server:
-            assert server.call("/v1/completions", {"prompt": [5]})[0] == 200
-            server.process.terminate()
-            assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.log
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        FaultyServer(tiny_model, f"--otlp-traces-endpoint=http://127.0.0.1:{silent.getsockname()[1]}") as server,
+    ):
+        assert server.call("/v1/completions", {"prompt": [5]})[0] == 200
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.log

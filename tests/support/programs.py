@@ -7,6 +7,6 @@ import pytest
 
 
 def program(*names):
-    if found := next(filter(None, map(shutil.which, names)), None):
-        return found
-    (pytest.fail if os.environ.get("RELIGHT_TEST_ALL") else pytest.skip)(f"{names[0]} is not installed")
+    if not (found := next(filter(None, map(shutil.which, names)), None)):
+        (pytest.fail if os.environ.get("RELIGHT_TEST_ALL") else pytest.skip)(f"{names[0]} is not installed")
+    return found
