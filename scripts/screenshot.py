@@ -21,11 +21,12 @@ expect.set_options(timeout=120_000)
 def ask_beside(server: Server, delay: float, topic: str) -> None:
     time.sleep(delay)
     messages = [{"role": "user", "content": f"Write a long essay on {topic}."}]
-    server.call("/v1/chat/completions", {"messages": messages, "max_tokens": 700, "ignore_eos": True})
+    body = {"messages": messages, "max_tokens": 700, "ignore_eos": True, "temperature": 1}
+    server.call("/v1/chat/completions", body)
 
 
 def chat_across_a_kill(server: Server, page: Page) -> None:
-    page.get_by_label("Message").fill("Why is the sky blue, and why are sunsets red?")
+    page.get_by_label("Message").fill("Explain in one paragraph why the sky is blue.")
     page.keyboard.press("Enter")
     expect(page.locator(".assistant .text")).to_contain_text("light")
     server.engine().kill()
@@ -34,7 +35,8 @@ def chat_across_a_kill(server: Server, page: Page) -> None:
 
 
 def main(folder: str = "") -> None:
-    with Server(MODEL) as server, chromium() as browser, ThreadPoolExecutor(len(TOPICS)) as pool:
+    greedy = "--override-generation-config.temperature=0"
+    with Server(MODEL, greedy) as server, chromium() as browser, ThreadPoolExecutor(len(TOPICS)) as pool:
         page = browser.new_page(viewport={"width": 1200, "height": 720}, device_scale_factor=1.5)
         page.goto(f"http://127.0.0.1:{server.port}/")
         for place, topic in enumerate(TOPICS):

@@ -11,10 +11,11 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from relight import RelightError
-from relight.batch.job import settings_digest
+from relight.batch.identity import settings_digest
 from relight.batch.requests import Requests
 from relight.batch.results import Results
 from relight.config.settings import EngineSettings, ServerSettings
+from tests.support.checkpoints import copy_model
 from tests.support.faults import POISON, Faults
 from tests.support.server import PATIENCE, engine_of, run_relight, wait_until
 
@@ -41,7 +42,8 @@ class Job:
 
     def held_at(self, number):
         self.faults.set("hold", prompts=[10 + number])
-        command = [sys.executable, "-m", "relight", *map(str, self.arguments)]
+        as_in_a_script = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+        command = [*as_in_a_script, sys.executable, "-m", "relight", *map(str, self.arguments)]
         process = subprocess.Popen(command, env=self.faults.environment, stderr=subprocess.PIPE, text=True)
         self.faults.wait_until_fired()
         wait_until(lambda: self.output.read_bytes().count(b"\n") >= number - 20, "results")
@@ -78,7 +80,9 @@ def test_a_job_that_is_stopped_again_and_again_gives_the_same_results(tiny_model
     assert "Resuming after" in process.communicate(timeout=PATIENCE)[1]
     assert job.results() == undisturbed.results()
     before = job.output.read_bytes()
-    assert job.run("--threads", 1).returncode == 0 and job.output.read_bytes() == before
+    done = job.run("--threads", 1, "--enable-metrics", "--max-log-len", 9)
+    assert done.returncode == 0 and "already ended" in done.stderr and job.output.read_bytes() == before
+    assert "Ignoring --enable-metrics" in done.stderr and "Ignoring --max-log-len" in done.stderr
 
 
 def test_a_kill_may_cut_the_output_at_any_byte(tiny_model, tmp_path, undisturbed):
@@ -123,14 +127,18 @@ def test_bad_lines_become_error_records_and_the_rest_go_on(tiny_model, tmp_path)
         line("gpt", prompt="a", model="gpt"): ("gpt", "does not exist"),
         line("latin", prompt="\udce9"): ("latin", "not UTF-8"),
         line("long", prompt="a" * (33 << 20)): (None, "limit of 32 MiB"),
+        line("nan", prompt="a", top_p=float("nan")): ("nan", "one JSON object"),
+        json.dumps({"custom_id": "half", "body": {"prompt": "\ud83d"}}): ("half", "one JSON object"),
+        json.dumps({"custom_id": "\ud83d"}): (None, "one JSON object"),
+        line("own", "/v1/chat/completions", messages=messages, max_tokens=2, chat_template="{{ 1 }}"): ("own", None),
         line("poison", prompt=[POISON]): ("poison", "crashes the engine"),
         line(7, "/v1/messages", messages=messages, max_tokens=2, model=str(tiny_model)): (7, None),
         line("responses", "/v1/responses", input="a", max_output_tokens=2): ("responses", None),
     }
     job = Job(tiny_model, tmp_path, "\n".join(["", *lines]).encode(errors="surrogateescape"))
     job.faults.set("segfault", prompts=[POISON])
-    done = job.run()
-    assert done.returncode == 0 and "of which 12 are errors" in done.stderr, done.stderr
+    done = job.run("--trust-request-chat-template")
+    assert done.returncode == 0 and "of which 15 are errors" in done.stderr, done.stderr
     for number, (result, (custom_id, words)) in enumerate(zip(job.results(), lines.values(), strict=True), 2):
         assert result["custom_id"] == custom_id
         if words:
@@ -178,6 +186,19 @@ def test_no_other_file_is_ever_overwritten(tiny_model, tmp_path, undisturbed):
         job.input.write_text(text)
         done = job.run(*flags)
         assert done.returncode == 1 and words in done.stderr and job.output.read_bytes() == existing, done.stderr
+
+
+def test_a_model_is_known_by_its_contents(tiny_model, tmp_path):
+    model, template = copy_model(tiny_model, tmp_path / "model"), tmp_path / "template"
+    settings = EngineSettings(model=str(model), chat_template=str(template)), ServerSettings()
+    weights = next(model.glob("*.safetensors"))
+    stored, digests = weights.read_bytes(), []
+    for content, text in [(stored, "a"), (stored, "a"), (stored, "b"), (stored[:-20_000] + bytes(20_000), "b")]:
+        weights.unlink()
+        weights.write_bytes(content)
+        template.write_text(text)
+        digests.append(settings_digest(*settings))
+    assert digests[0] == digests[1] and len(set(digests)) == 3
 
 
 def test_an_input_that_changes_while_it_is_read_stops_the_job(tmp_path):

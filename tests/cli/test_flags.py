@@ -50,12 +50,13 @@ tp: 2
 lora-modules:
   - {name: a, path: b}
 hf-overrides:
-  rope_scaling: {factor: 4.0, rope_theta: 1e6, type: "1", truncate: False}
+  rope_scaling: {factor: 4.0, rope_theta: 1e6, type: "1", truncate: False, a: .5, b: 1_000}
 speculative-config.method: none
 """
 AS_FLAGS = """org/name --max-model-len 32000 --served-model-name 1.10 no --api-key 0123 --enforce-eager -tp 2
 --no-enable-prefix-caching --no-enable-chunked-prefill --lora-modules '{"name": "a", "path": "b"}'
 --hf-overrides '{"rope_scaling": {"factor": 4.0, "rope_theta": 1e6, "type": "1", "truncate": false}}'
+--hf-overrides.rope_scaling.a 0.5 --hf-overrides.rope_scaling.b 1000
 -sc '{"method": "none"}'"""
 
 
@@ -90,6 +91,7 @@ def test_the_docs_have_every_flag_and_are_current():
         ),
         ("m -O3 -cc.mode=0 -n 1 -r 0 --task generate --enable-reasoning --disable-log-requests --swap-space 4", "m"),
         ("m --chat-template='--a_b=c.d' --log-level DEBUG", "m --chat_template=--a_b=c.d --log-level debug"),
+        ("m --log-level WARN --block-size 8 --hf-token=True", "m --log-level warning --hf-token"),
     ],
 )
 def test_spellings(line, plain):
@@ -121,6 +123,8 @@ def test_each_flag_without_effect_gets_one_line(caplog):
         ("serve m --nnodes 2", "--nnodes but as 1: for several machines, use --distributed-executor-backend ray"),
         ("serve m --kv-transfer-config.kv_role kv_both", "does not support --kv-transfer-config"),
         ("serve m --structured-outputs-config.enable_in_reasoning true", "enable_in_reasoning"),
+        ("serve m --spec-tokens 2 -sc.num_speculative_tokens 3", "disagree"),
+        ("serve m --guided-decoding-backend xgrammar:disable-any-whitespace", "with --structured-outputs-config"),
         ("serve m --config /no/such.yaml", "Can't read /no/such.yaml"),
     ],
 )
@@ -160,6 +164,8 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, m
     [
         ("port: 1\nmax_modle_len: 2", r"Line 2 of \S+ has the key 'max_modle_len'.* Did you mean max-model-len\?"),
         ("port: 1\n\tseed: 2", "not valid YAML, at line 2"),
+        ("api-key:", "Line 1 .* empty api-key"),
+        ("api_key: []", "Line 1 .* empty api_key"),
         ("- port", "a line like"),
         ("port: [1, 2]", "Line 1 .* takes one"),
         ("enforce-eager: perhaps", "only true or false"),

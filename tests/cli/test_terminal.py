@@ -78,6 +78,15 @@ def test_at_a_keyboard_a_reply_cannot_steer_the_terminal_and_nothing_but_ctrl_d_
             os.close(theirs)
 
 
+def test_a_reader_that_leaves_is_no_error(server):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "relight", "chat", *server.flags, "-q", "<say>one</say>"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (done.returncode, done.stderr.strip()) == (141, "")
+
+
 def test_failures_are_named(server):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -3,6 +3,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 import urllib.parse
 import urllib.request
 from contextlib import suppress
@@ -77,6 +78,18 @@ def test_names_labels_and_buckets_are_vllms_and_promtool_reads_them(tiny_model):
     assert done.returncode == 3 and not [
         each for each in done.stderr.splitlines() if not any(map(each.__contains__, own))
     ]
+
+
+def test_a_choice_that_waits_for_a_seat_is_in_the_queue(tiny_model):
+    with FaultyServer(tiny_model, "--max-num-seqs", 1) as server:
+        server.faults.set("hold", position=60)
+        connection = server.send(COMPLETIONS, LONG | {"prompt": [10], "n": 2})
+        server.faults.wait_until_fired()
+        time.sleep(0.31)
+        server.faults.clear()
+        connection.getresponse().read()
+        now = Scrape(server)
+    assert now("request_queue_time_seconds_bucket", le="0.3") < now("request_queue_time_seconds_count") == 2
 
 
 def test_counters_agree_with_usage_and_outlive_the_engine(tiny_model):

@@ -66,10 +66,13 @@ def test_a_span_continues_the_callers_trace_and_shows_a_recovery(tiny_model, rec
         server.call("/v1/completions", {"prompt": [5]}, headers={"traceparent": f"00-{TRACE}-{PARENT}-00"})  # unsampled
         server.faults.set("exception", "sample", prompts=[POISON])
         server.call("/v1/completions", {"prompt": [POISON]}, headers={"traceparent": "rubbish"})
+        headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "x-request-id": "hot"}
+        refusal = server.send("/v1/completions", {"prompt": [5], "temperature": 9}, headers=headers).getresponse()
+        assert (refusal.status, refusal.getheader("x-request-id")) == (400, "hot")
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
     resources = [each for export in exports for each in export.resource_spans]
-    resumed, failed = (span for each in resources for scope in each.scope_spans for span in scope.spans)
+    resumed, failed, refused = (span for each in resources for scope in each.scope_spans for span in scope.spans)
     assert attributes_of(resources[0].resource)["service.name"] == "relight" and "private" not in str(exports)
     assert (resumed.name, resumed.trace_id.hex(), resumed.parent_span_id.hex()) == ("llm_request", TRACE, PARENT)
     facts = attributes_of(resumed)
@@ -84,6 +87,7 @@ def test_a_span_continues_the_callers_trace_and_shows_a_recovery(tiny_model, rec
     assert event.name == "relight.recovery" and "SIGSEGV" in attributes_of(event)["relight.cause"]
     assert resumed.start_time_unix_nano < event.time_unix_nano < resumed.end_time_unix_nano
     assert (failed.status.code, failed.parent_span_id) == (failed.status.STATUS_CODE_ERROR, b"")
+    assert (refused.trace_id.hex(), attributes_of(refused)["error.type"]) == (TRACE, "400")
 
 
 def test_a_collector_that_is_down_or_misnamed(tiny_model):

@@ -1,7 +1,6 @@
 """Runs the lines that have no result yet, many at once, and writes their results in the input's order."""
 
 import asyncio
-import hashlib
 import logging
 import sys
 import time
@@ -25,50 +24,22 @@ log = logging.getLogger("relight")
 # Results wait in memory behind a slow line, and a kill loses them. These bound both.
 _MOST_HELD_FOR_EACH_SEAT, _MOST_HELD_BYTES = 16, 256 << 20
 _LOG_SECONDS = 10
-# A job may resume with other values of all the rest, such as --threads or --max-num-seqs.
-_DECIDING = (
-    "allow_long_max_model_len",
-    "chat_template",
-    "default_chat_template_kwargs",
-    "dtype",
-    "exclude_tools_when_tool_choice_none",
-    "generation_config",
-    "hf_overrides",
-    "kv_cache_dtype",
-    "load_format",
-    "lora_modules",
-    "model",
-    "override_generation_config",
-    "quantization",
-    "reasoning_parser",
-    "revision",
-    "seed",
-    "served_model_name",
-    "structured_outputs_config",
-    "tokenizer",
-    "tokenizer_revision",
-    "tool_call_parser",
-)
-
-
-def settings_digest(engine: EngineSettings, server: ServerSettings) -> str:
-    """Defaults are left out, so that a release with more settings can resume an older one's job."""
-    changed: dict[str, object] = {}
-    for given, usual in ((engine, EngineSettings(model="")), (server, ServerSettings())):
-        values = msgspec.structs.asdict(given)
-        changed |= {name: values[name] for name in _DECIDING if values.get(name) != getattr(usual, name, None)}
-    changed["model"] = engine.model.rstrip("/")
-    return hashlib.sha256(msgspec.json.encode(changed, order="sorted")).hexdigest()
 
 
 async def run_job(
-    engine: EngineSettings, settings: ServerSettings, files: ModelFiles, requests: Requests, results: Results
+    engine: EngineSettings,
+    settings: ServerSettings,
+    files: ModelFiles,
+    requests: Requests,
+    results: Results,
+    *,
+    trusts_templates: bool,
 ) -> None:
     front = Front(engine, files)
     try:
         await front.wait_until_ready()
         unqueued = msgspec.structs.replace(settings, max_waiting_seqs=sys.maxsize)  # the window below limits the queue
-        service = Service(front, engine.model, unqueued, trusts_templates=False)
+        service = Service(front, engine.model, unqueued, trusts_templates=trusts_templates)
         await lora.load_named(service)
         seats = front.engine.precedent.capacity.max_sequences * engine.data_parallel_size
         with progress_bar("Requests") as show:

@@ -8,7 +8,7 @@ import os
 import sqlite3
 import stat
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,7 +119,7 @@ def _parsed(number: int, text: str) -> Line:
     try:
         fields = msgspec.json.decode(text.replace(_UNDECODABLE, "\ufffd"), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
-        return Line(number, problem=f"Each line must be one JSON object, and this is not: {error}.")
+        return Line(number, _id_in(text), problem=f"Each line must be one JSON object, and this is not: {error}.")
     if type(custom_id := fields.get("custom_id")) not in (str, int):
         return Line(number, problem="The line needs a custom_id, as a string.")
     if not is_text:
@@ -134,3 +134,12 @@ def _parsed(number: int, text: str) -> Line:
     if envelope.body.get("stream") not in (None, False):
         return Line(number, custom_id, problem="A batch can't stream. Leave stream out of the body.")
     return Line(number, custom_id, envelope.url, envelope.body, size=len(text))
+
+
+def _id_in(text: str) -> str | int | None:
+    """Python's own json module writes NaN and halves of emoji, which are not JSON. Such a line still has its id."""
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        custom_id: str | int = json.loads(text)["custom_id"]
+        if type(custom_id) in (str, int) and msgspec.json.encode(custom_id):
+            return custom_id
+    return None

@@ -27,7 +27,8 @@ class Footprint(NamedTuple):
 
 class LocalServer:
     def __init__(self, settings: EngineSettings) -> None:
-        command = [sys.executable, "-m", "relight", "serve", "--port=0", *_flags(settings), "--", settings.model]
+        command = [sys.executable, "-m", "relight", "serve", "--port=0", "--log-level=info", *_flags(settings)]
+        command += ["--", settings.model]
         self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace")
         self._front = psutil.Process(self._process.pid)
         log = iter(self._process.stderr or ())

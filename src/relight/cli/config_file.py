@@ -4,6 +4,7 @@ Values are taken as they were typed, like those of flags. YAML's own types would
 number of the key 0123.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from relight.config.reading import loose_value, truth
 from relight.errors import StartupError
 
 _NULL, _BOOLEAN = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
+_NUMBERS = {"tag:yaml.org,2002:int": int, "tag:yaml.org,2002:float": float}
 
 
 class Entry(NamedTuple):
@@ -53,6 +55,9 @@ class Entry(NamedTuple):
             return [self._json(each, depth + 1) for each in node.value]
         if node.tag in (_NULL, _BOOLEAN):
             return truth(node.value)
+        if node.tag in _NUMBERS:  # YAML has more ways to write one than JSON, such as .7 and 1_000
+            with contextlib.suppress(ValueError):
+                return _NUMBERS[node.tag](node.value)
         return node.value if getattr(node, "style", None) else loose_value(node.value)
 
 

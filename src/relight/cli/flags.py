@@ -56,9 +56,9 @@ def add_flags(parser: argparse.ArgumentParser, *kinds: Any) -> None:
     for name, treatment in vllm.FLAGS.items():
         has_keys = name.endswith(("_config", "_kwargs", "_scaling", "_per_prompt", "_level"))
         _add(group, name, describe(treatment), **{"metavar": JSON} if has_keys else _TAKING[treatment.takes])
-    for name, takes in vllm.SERVER_ONLY.items():
+    for name, treatment in vllm.SERVER_ONLY.items():
         if not any(name in kind.__struct_fields__ for kind in kinds):
-            _add(group, name, "only for a server", **_TAKING[takes])
+            _add(group, name, "only for a server", **_TAKING[treatment.takes])
 
 
 def add_client_flags(parser: argparse.ArgumentParser, quick: str) -> None:
@@ -86,7 +86,8 @@ def settings_from(values: Mapping[str, object], *kinds: Any) -> list[Any]:
     """The engine's settings, and then one of each kind."""
     if "model" not in values:
         raise StartupError("Name one model: as MODEL before the flags, with --model, or in the file of --config.")
-    wanted = {*vllm.FLAGS, *(name for kind in (EngineSettings, *kinds) for name in kind.__struct_fields__)}
+    own = (name for kind in (EngineSettings, *kinds) for name in kind.__struct_fields__)
+    wanted = {*vllm.FLAGS, *vllm.SERVER_ONLY, *own}
     return read_settings({name: value for name, value in values.items() if name in wanted}, EngineSettings, *kinds)
 
 

@@ -132,6 +132,8 @@ class Parser(argparse.ArgumentParser):
                 advice = _suggestion(name.replace("_", "-"), keys)
                 raise StartupError(f"{entry.place} has the key {entry.key!r}, which is not a flag.{advice}")
             action = self._option_string_actions[option]
+            if action.dest == "api_key" and not any(entry.texts()):  # as a template with an unset variable leaves it
+                raise StartupError(f"{entry.place} has an empty {entry.key}. Give a key, or take the line out.")
             if entry.is_empty:
                 continue
             if inner:

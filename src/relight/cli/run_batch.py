@@ -10,23 +10,33 @@ from typing import Any
 
 from relight.cli.flags import add_flags, settings_from
 from relight.cli.serve import check_adapters
+from relight.config.reading import flag
 from relight.config.settings import ServerSettings
 from relight.errors import RelightError
 
 log = logging.getLogger("relight")
+_WITHOUT_EFFECT = {
+    "output_tmp_dir": "a job writes straight to its output",
+    **dict.fromkeys(("enable_metrics", "url", "host", "port", "uds", "root_path"), "a job listens on no port"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -i IN -o OUT --model MODEL [flags]"
     parser.add_argument("-i", "--input-file", metavar="IN", help="one JSON request a line")
     parser.add_argument("-o", "--output-file", metavar="OUT", help="gets one result a line, in the same order")
+    parser.add_argument("--trust-request-chat-template", action="store_true", help="let a line bring its own template")
+    parser.add_argument("--enable-metrics", action="store_true", help=argparse.SUPPRESS)
+    for name in ("--url", "--output-tmp-dir"):
+        parser.add_argument(name, help=argparse.SUPPRESS)
     add_flags(parser, ServerSettings)
 
 
 def run(values: Mapping[str, Any]) -> int:
     import asyncio
 
-    from relight.batch.job import run_job, settings_digest
+    from relight.batch.identity import settings_digest
+    from relight.batch.job import run_job
     from relight.batch.requests import Requests
     from relight.batch.results import Results
     from relight.front.model_files import locate_model
@@ -35,16 +45,22 @@ def run(values: Mapping[str, Any]) -> int:
     source, target = (_path(values, name) for name in ("input_file", "output_file"))
     engine, server = settings_from(values, ServerSettings)
     check_adapters(engine, server)
+    for name in filter(values.get, _WITHOUT_EFFECT):
+        log.warning("Ignoring %s: %s.", flag(name), _WITHOUT_EFFECT[name])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with (
         closing(Requests(source)) as requests,
         closing(Results(target, requests.digest, settings_digest(engine, server))) as results,
     ):
-        if 0 < results.count < requests.count:
+        if results.count >= requests.count:
+            log.info("This job has already ended. To run it again, delete its output.")
+        elif results.count:
             log.info(f"Resuming after {results.count:,} of {requests.count:,} results.")
         try:
             if results.count < requests.count:
-                asyncio.run(run_job(engine, server, locate_model(engine), requests, results))
+                files, trusts = locate_model(engine), values["trust_request_chat_template"]
+                asyncio.run(run_job(engine, server, files, requests, results, trusts_templates=trusts))
         except BaseException:
             if results.count:
                 log.warning(f"Stopped after {results.count:,} of {requests.count:,} results. The same command resumes.")

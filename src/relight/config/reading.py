@@ -19,6 +19,7 @@ log = logging.getLogger("relight")
 Settings = TypeVar("Settings", bound=Struct)
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)([kmgtKMGT]?)")
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_LEVEL_ALIASES = {"warn": "warning", "fatal": "critical"}
 
 
 def flag(name: str) -> str:
@@ -49,7 +50,7 @@ def build_settings(kind: type[Settings], values: Mapping[str, object]) -> Settin
             reason = f"use one of {', '.join(words)}" if (words := choices(get_args(annotation)[0])) else error
             if get_origin(get_args(annotation)[0]) is dict and not isinstance(value, dict):
                 reason = 'give a JSON object, like {"key": "value"}'
-            raise StartupError(f"{flag(name)} can't be {value!r}: {reason}.") from None
+            raise StartupError(f"{_as_given(name)} can't be {value!r}: {reason}.") from None
     return kind(**checked)
 
 
@@ -98,24 +99,34 @@ def _from_environment(names: Collection[str]) -> dict[str, object]:
 def _translated(values: Mapping[str, object], names: Collection[str]) -> dict[str, object]:
     own = {name: value for name, value in values.items() if name in names and (value is not None or name == "model")}
     for name, value in values.items():
-        if name in names or name in vllm.SERVER_ONLY:
+        if name in names:
             continue
-        match vllm.FLAGS.get(name):
+        match vllm.FLAGS.get(name) or vllm.SERVER_ONLY.get(name):
             case None:
                 raise _unknown(name, [*names, *vllm.FLAGS])
             case _ if value is None or value in ("", [], {}):
                 pass
             case vllm.Moved(setting, key):
                 inner = loose_value(value) if isinstance(value, str) and key != "model" else value
-                own[setting] = with_key(setting, own.get(setting), [key], inner)
+                earlier = _parse_json(setting, own.get(setting))
+                if isinstance(earlier, dict) and earlier.get(key, inner) != inner:
+                    raise StartupError(f"{flag(name)} and {flag(setting)}.{key} disagree. Give only one of them.")
+                own[setting] = with_key(setting, earlier, [key], inner)
+            case _ if name == "guided_decoding_backend" and ":" in str(value):
+                raise StartupError(f"Give the options of {flag(name)} with --structured-outputs-config.")
             case vllm.Refused(why, _, allowed) if value is not False and str(value) not in allowed:
                 only = f" but as {' or '.join(allowed)}" * bool(allowed)
                 raise StartupError(f"relight does not support {flag(name)}{only}: {why}.")
             case vllm.Ignored(why) if value is not False:
                 log.warning("Ignoring %s: %s.", flag(name), why)
-            case vllm.Implied(why) if value is False:
+            case vllm.Implied(why) if value is False and name in vllm.FLAGS:
                 log.warning("Ignoring %s: %s.", flag(f"no_{name}"), why)
     return own
+
+
+def _as_given(name: str) -> str:
+    variables = (variable for variable, setting in vllm.VARIABLES.items() if setting == name and variable in os.environ)
+    return " or ".join([flag(name), *variables])
 
 
 def _unknown(name: str, known: Collection[str]) -> StartupError:
@@ -128,14 +139,19 @@ def _parsed(name: str, value: object, reads: str | None) -> object:
         return os.fspath(value)
     if name == "max_model_len" and value in (-1, "-1", "auto"):
         return "auto"
+    if name == "block_size" and value in (1, 8, "1", "8"):
+        log.warning("Ignoring --block-size: the smallest block has 16 tokens.")
+        return 16
+    if name == "hf_token" and isinstance(value, str) and (is_on := truth(value)) is not None:
+        return is_on
     if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
     if reads == "json":
         return _parse_json(name, value)
     if not isinstance(value, str) or not reads:
         return value
-    if reads == "word":
-        return value.lower()
+    if reads == "level":
+        return _LEVEL_ALIASES.get(value.lower(), value.lower())
     if (size := _size(value)) is None:
         raise StartupError(f"{flag(name)} can't be {value!r}: give a whole number, or a size such as 32k or 4G.")
     return size

@@ -12,7 +12,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _RANKS = Meta(ge=1, le=256)
 SIZE = {"reads": "size"}  # marks the settings that also take 32k or 4G
 _JSON = {"reads": "json"}  # those that also take JSON text
-_WORD = {"reads": "word"}  # and those that take any case
+_LEVEL = {"reads": "level"}  # and those that take a log level in any of its spellings
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -267,7 +267,7 @@ class LogSettings(Struct, frozen=True, kw_only=True):
     log_format: Annotated[Literal["text", "json"], Meta(description="json gives one object a line")] = "text"
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],
-        Meta(description="the least that is logged", extra=_WORD),
+        Meta(description="the least that is logged", extra=_LEVEL),
     ] = "info"
     log_stats_interval: Annotated[float, Meta(description="seconds between throughput lines, while busy", ge=0)] = 10
     disable_log_stats: Annotated[bool, Meta(description="no throughput lines")] = False
@@ -277,7 +277,7 @@ class LogSettings(Struct, frozen=True, kw_only=True):
     ] = ""
     uvicorn_log_level: Annotated[
         Literal["trace", "debug", "info", "warning", "error", "critical"],
-        Meta(description="warning or above also turns off the line for each request", extra=_WORD),
+        Meta(description="warning or above also turns off the line for each request", extra=_LEVEL),
     ] = "info"
     enable_log_requests: Annotated[bool, Meta(description="log each prompt and its sampling settings")] = False
     enable_log_outputs: Annotated[bool, Meta(description="also log each reply")] = False

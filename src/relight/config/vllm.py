@@ -119,10 +119,14 @@ FLAGS: dict[str, Treatment] = {
     "use_v2_block_manager": Ignored(_RETIRED, "nothing"),
 }
 # vLLM counts these among an engine's arguments. Here they are the server's, and mean nothing without one.
-SERVER_ONLY: dict[str, Takes] = {
-    "disable_log_stats": "nothing",
-    "enable_log_requests": "nothing",
-    "served_model_name": "values",
+_NEEDS_SERVER = "only `relight serve` has it"
+SERVER_ONLY: dict[str, Implied | Ignored] = {
+    "disable_log_stats": Implied("only a server logs its throughput"),
+    "enable_log_outputs": Ignored(_NEEDS_SERVER, "nothing"),
+    "enable_log_requests": Ignored(_NEEDS_SERVER, "nothing"),
+    "max_log_len": Ignored(_NEEDS_SERVER),
+    "otlp_traces_endpoint": Ignored(_NEEDS_SERVER),
+    "served_model_name": Implied("no request names a model", "values"),
 }
 SHORT_NAMES = {
     "compilation_config": "-cc",

@@ -50,6 +50,8 @@ class _Choice:
             self._start_followers()
             if self._entry.decoding.choice == 0:
                 self._prompt.cached_tokens, self._prompt.started = self._entry.cached_tokens or 0, self._entry.started
+            if self._emit == self._generation.emit:
+                self._generation.timeline.choices[self._index].started = self._entry.started
         if output.finish_reason and not output.token_ids:
             self._emit(Delta(self._index, finish_reason=output.finish_reason))
         for at, token_id in enumerate(output.token_ids):

@@ -11,6 +11,7 @@ from relight.front.stats import Outage, Stats
 @dataclass(slots=True)
 class Choice:
     tokens: int = 0
+    started: float | None = None  # None if it is picked from candidates, and so comes all at once
     first: float = 0.0
     last: float = 0.0
     finish_reason: str | None = None
@@ -84,14 +85,15 @@ class Timeline:
 
     def _count_finished(self, choice: Choice, job: Job) -> None:
         stats, prompt, arrived = self._replica, job.prompt, self.request.arrived
-        started = min(prompt.started or choice.first, choice.first)
+        started = min(choice.started or prompt.started or choice.first, choice.first)
         stats.finished["length" if choice.finish_reason == "length" else "stop"] += 1
         stats.whole.observe(choice.last - arrived)
         stats.queue.observe(started - arrived)
         stats.inference.observe(choice.last - started)
-        stats.prefill.observe(choice.first - started)
-        stats.decode.observe(choice.last - choice.first)
-        if choice.tokens > 1:
+        if choice.started:
+            stats.prefill.observe(choice.first - started)
+            stats.decode.observe(choice.last - choice.first)
+        if choice.started and choice.tokens > 1:
             stats.per_token.observe((choice.last - choice.first) / (choice.tokens - 1))
         stats.prompt_length.observe(len(prompt.token_ids))
         stats.computed_length.observe(len(prompt.token_ids) - prompt.cached_tokens)

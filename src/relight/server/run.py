@@ -48,9 +48,8 @@ async def serve(
     with ExitStack() as cleanup:
         tracer = None
         if logs.otlp_traces_endpoint:
-            traces = _start_traces(logs.otlp_traces_endpoint, [*settings.served_model_name, engine.model][0])
-            tracer = traces.add
-            cleanup.callback(traces.close)
+            tracer = _start_traces(logs.otlp_traces_endpoint, [*settings.served_model_name, engine.model][0])
+            cleanup.callback(tracer.close)
         front = Front(engine, files)
         cleanup.callback(front.close)
         await _first_of(front.wait_until_ready(with_bar=logs.log_format == "text"), stop.gently.wait())

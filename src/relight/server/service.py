@@ -16,7 +16,7 @@ from relight.front.request import Chat, Job, Request
 from relight.server.body import parse, read_json
 from relight.server.errors import UnknownModelError
 from relight.server.fields import Body, GenerationBody, Json
-from relight.server.observing.requests import ON_START
+from relight.server.observing.requests import ON_START, WANTS_TOKENS
 
 # Each choice repeats its prompt's, so a small request could ask for gigabytes at almost no cost to the engine.
 MAX_PROMPT_LOGPROBS = 2_000_000
@@ -68,6 +68,7 @@ class Service:
 
     async def read(self, http: HttpRequest, kind: type[AnyBody]) -> AnyBody:
         if issubclass(kind, GenerationBody):
+            http.scope[WANTS_TOKENS] = True
             self._admit()
         fields = await read_json(http)
         for name, neutral in kind.unsupported.items():

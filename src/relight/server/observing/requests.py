@@ -4,8 +4,7 @@ import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -17,11 +16,16 @@ from relight.server.fields import plain_id
 
 log = logging.getLogger("relight")
 ON_START = "relight.on_start"  # in a request's scope: what to call with its timeline, once it has one
+WANTS_TOKENS = "relight.wants_tokens"  # also there, if it has reached a route that generates
 _POLLED = ("/health", "/ping", "/ready", "/metrics", "/load", "/favicon.ico")
 _NEUTRAL = SamplingParams(max_tokens=None)
 
 Responses = Counter[tuple[str, str, int]]  # by route, method and the status's first digit
-Tracer = Callable[[Timeline, Headers], None]
+
+
+class Tracer(Protocol):
+    def add(self, timeline: Timeline, headers: Headers) -> None: ...
+    def add_refusal(self, status: int, seconds: float, headers: Headers) -> None: ...
 
 
 class Observed:
@@ -43,6 +47,8 @@ class Observed:
         async def watch(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
+            if "status" in message and not timelines and (given := Headers(scope=scope).get("x-request-id")):
+                message["headers"] = [*message["headers"], (b"x-request-id", plain_id(given).encode())]
             await send(message)
 
         scope[ON_START] = on_start
@@ -55,7 +61,9 @@ class Observed:
                 if timeline.keeps_text:
                     self._log_replies(timeline)
                 if self._tracer:
-                    self._tracer(timeline, Headers(scope=scope))
+                    self._tracer.add(timeline, Headers(scope=scope))
+            if self._tracer and not timelines and scope.get(WANTS_TOKENS):
+                self._tracer.add_refusal(status, time.monotonic() - began, Headers(scope=scope))
             if self._logs_access and scope["path"] not in self._quiet and not scope["path"].startswith("/page/"):
                 _log_access(scope, status, time.monotonic() - began, next(iter(timelines), None))
 

@@ -51,6 +51,14 @@ class Traces:
             span.set_status(StatusCode.ERROR)
         span.end(wall)
 
+    def add_refusal(self, status: int, seconds: float, headers: Headers) -> None:
+        caller, wall = TraceContextTextMapPropagator().extract(headers), time.time_ns()
+        attributes = {"gen_ai.response.model": self._model, "error.type": str(status)}
+        began = wall - int(seconds * 1e9)
+        span = self._tracer.start_span("llm_request", caller, SpanKind.SERVER, attributes, start_time=began)
+        span.set_status(StatusCode.ERROR)
+        span.end(wall)
+
     def close(self) -> None:
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()

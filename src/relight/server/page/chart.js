@@ -24,6 +24,7 @@ export function chart(title, series, samples, incidentAges) {
     plot.append(shape("polyline", { points, class: `series-${index}` }));
     return element("span", `series-${index}`, element("b", "", number(samples.at(-1)?.[key] ?? 0)), series[key]);
   });
-  const scale = [`last ${Math.round(span)} s`, `0 to ${number(top)}`].map((text) => element("span", "", text));
+  const percent = series[keys[0]].startsWith("%") ? "%" : "";
+  const scale = [`last ${Math.round(span)} s`, `0 to ${number(top)}${percent}`].map((text) => element("span", "", text));
   return element("div", "card chart", element("h2", "", title), element("p", "", ...latest), plot, element("p", "faint", ...scale));
 }

@@ -1,0 +1,78 @@
+"""Tells whether a job's results so far came from the same model and the same settings."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+import msgspec
+
+from relight.config.lora import parse_lora_modules
+from relight.config.settings import EngineSettings, ServerSettings
+
+# A job may resume with other values of all the rest, such as --threads or --max-num-seqs.
+_DECIDING = (
+    "allow_long_max_model_len",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "dtype",
+    "exclude_tools_when_tool_choice_none",
+    "generation_config",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "load_format",
+    "lora_modules",
+    "max_logprobs",
+    "max_model_len",
+    "model",
+    "override_generation_config",
+    "quantization",
+    "reasoning_parser",
+    "return_tokens_as_token_ids",
+    "revision",
+    "seed",
+    "served_model_name",
+    "skip_model_name_validation",
+    "structured_outputs_config",
+    "tokenizer",
+    "tokenizer_revision",
+    "tool_call_parser",
+)
+_MODEL_FILES = ("*config.json", "tokenizer.json", "*.jinja", "*.safetensors")
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+def settings_digest(engine: EngineSettings, server: ServerSettings) -> str:
+    """Defaults are left out, so that a release with more settings can resume an older one's job."""
+    changed: dict[str, object] = {}
+    for given, usual in ((engine, EngineSettings(model="")), (server, ServerSettings())):
+        values = msgspec.structs.asdict(given)
+        changed |= {name: values[name] for name in _DECIDING if values.get(name) != getattr(usual, name, None)}
+    changed["model"] = engine.model.rstrip("/")
+    digest = hashlib.sha256(msgspec.json.encode(changed, order="sorted"))
+    adapters = parse_lora_modules(server.lora_modules).values()
+    for name in filter(None, (engine.model, engine.tokenizer, engine.chat_template, *adapters)):
+        digest.update(_contents(name))
+    if engine.generation_config not in ("auto", "vllm"):
+        digest.update(_contents(engine.generation_config))
+    return digest.hexdigest()
+
+
+def _contents(name: str) -> bytes:
+    """Empty unless the name is a path. Times are left out, so that a job can resume on a copy of its files."""
+    digests = b""
+    with contextlib.suppress(OSError, RuntimeError, ValueError):  # loading the model gives the better message
+        path = Path(name).expanduser()
+        files = sorted(each for pattern in _MODEL_FILES for each in path.glob(pattern)) if path.is_dir() else [path]
+        digests = b"".join(_sampled(each) for each in files if each.is_file())
+    return digests
+
+
+def _sampled(path: Path) -> bytes:
+    """All of a file up to 1 MiB. Training changes weights everywhere, so samples of a larger one will do."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode())
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+    return digest.digest()
