@@ -2,6 +2,7 @@ import json
 import os
 import socket
 import ssl
+from contextlib import closing
 
 import openai
 import pytest
@@ -25,11 +26,15 @@ def ask(keyed, body):
     return keyed.call(CHAT, HELLO | body, headers={"x-api-key": KEY})
 
 
-def test_every_route_but_the_probes_needs_a_key(keyed):
+def test_every_route_but_the_probes_and_metrics_needs_a_key(keyed):
+    def status(path, body):
+        with closing(keyed.send(path, body)) as connection:
+            return connection.getresponse().status
+
     paths = keyed.call("/openapi.json", headers={"x-api-key": KEY})[1]["paths"]
     routes = [(path, None if method == "get" else b"{}") for path, methods in paths.items() for method in methods]
     routes += [("/openapi.json", None), ("/health/../version", None), ("/v1/embeddings", b"{}")]
-    assert {path for path, body in routes if keyed.call(path, body)[0] != 401} == {"/health", "/ping", "/ready"}
+    assert {path for path, body in routes if status(path, body) != 401} == {"/health", "/ping", "/ready", "/metrics"}
 
 
 @pytest.mark.parametrize(
