@@ -78,11 +78,14 @@ def test_at_a_keyboard_a_reply_cannot_steer_the_terminal_and_nothing_but_ctrl_d_
             os.close(theirs)
 
 
-def test_a_reader_that_leaves_is_no_error(server):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("name", ["chat", "collect-env"])
+def test_a_reader_that_leaves_is_no_error(server, name, unbuffered):
     reading, writing = os.pipe()
     os.close(reading)
-    command = [sys.executable, "-m", "relight", "chat", *server.flags, "-q", "<say>one</say>"]
-    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    flags = [*server.flags, "-q", "<say>one</say>"] if name == "chat" else []
+    command, env = [sys.executable, "-m", "relight", name, *flags], os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True, env=env)
     os.close(writing)
     assert (done.returncode, done.stderr.strip()) == (141, "")
 

@@ -1,5 +1,8 @@
 """The `relight` command. Each subcommand is one module with `add_arguments` and `run`."""
 
+import os
+import select
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -35,9 +38,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
             values = vars(parser.parse_args(arguments))
             log.start(values.get("log_format"))
             status: int = _COMMANDS[values.pop("command")].run(values)
+            print(end="", flush=True)  # so that a closed pipe shows here, and not at exit
         except RelightError as error:
             log.report_failure(error)
             return 1
         except KeyboardInterrupt:
             return 130
+        except BrokenPipeError:
+            if not _reader_has_left():
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
+            return 128 + signal.SIGPIPE
     return status
+
+
+def _reader_has_left() -> bool:
+    """As `head` does. Any other broken pipe is a fault, and must be seen."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))

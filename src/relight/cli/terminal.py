@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import re
-import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -66,9 +65,6 @@ class Terminal:
             if not self.is_interactive:
                 raise
             print()
-        except BrokenPipeError:  # the reader has had enough. Python would fail again as it flushes at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise SystemExit(128 + signal.SIGPIPE) from None
         except RefusedError as error:
             if not self.is_interactive:
                 raise
