@@ -63,7 +63,7 @@ def test_a_gpu_that_pytorch_can_not_use_is_passed_over(monkeypatch, kernels, exp
 def test_an_old_card_gets_the_torch_back_end_in_float16(monkeypatch, tiny_model):
     placement, (note,) = placed(monkeypatch, [75])
     assert (placement, "sm_75" in note, "float16" in note) == (Placement("torch", "cuda:0", half=True), True, True)
-    monkeypatch.setattr(startup, "place", lambda settings: (Placement("torch", "cpu", half=True), []))
+    monkeypatch.setattr(startup, "place", lambda settings, gpus: (Placement("torch", "cpu", half=True), []))
     assert_matches(tiny_model, build(tiny_model), length=30, tolerance=0.03)
 
 
