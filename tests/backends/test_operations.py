@@ -33,6 +33,7 @@ from tests.support.operations import (
     pack,
     run,
     step,
+    unrotated_attention_case,
 )
 
 DTYPES = ["bfloat16", "float16", "float32"]
@@ -207,11 +208,7 @@ def test_attention_within_a_window(native, window):
 @pytest.mark.parametrize("head_dim", [8, 18, 64])
 @pytest.mark.parametrize("scale", [1e-7, 1.0, 300.0])
 def test_attention_over_a_cache_of_8_bits(native, head_dim, scale):
-    table, kv = matrix("qkv", VOCAB, 8 * head_dim), KvShape(1, 2, head_dim, 16, "float8")
-
-    def attend(ops):  # unrotated, so that both back ends round the very same keys
-        return ops.attention(ops.rotary_kv_write(ops.embed(table), None, 0), 0, 0.2 / scale**2)
-
+    table, attend = unrotated_attention_case(4, kv := KvShape(1, 2, head_dim, 16, "float8"), scale)
     assert_agrees(native, attend, [table], [step((0, 270), (0, 1)), step((270, 271), (1, 18))], kv=kv, scale=scale)
 
 

@@ -19,6 +19,7 @@ from tests.support.operations import (
     norm_case,
     run,
     step,
+    unrotated_attention_case,
 )
 
 # Of the largest result: a few roundings to that type.
@@ -151,11 +152,7 @@ def test_attention_within_a_window(triton, window):
 
 @pytest.mark.parametrize(("head_dim", "scale"), [(8, 1.0), (18, 1e-7), (64, 300.0)])
 def test_attention_over_a_cache_of_8_bits(triton, head_dim, scale):
-    table, kv = matrix("qkv", VOCAB, 4 * head_dim), KvShape(1, 1, head_dim, 16, "float8")
-
-    def attend(ops):  # unrotated, so that both back ends round the very same keys
-        return ops.attention(ops.rotary_kv_write(ops.embed(table), None, 0), 0, 0.2 / scale**2)
-
+    table, attend = unrotated_attention_case(2, kv := KvShape(1, 1, head_dim, 16, "float8"), scale)
     assert_agrees(triton, attend, [table], [step((0, 70), (0, 1)), step((70, 71), (1, 18))], kv=kv, scale=scale)
 
 

@@ -136,3 +136,9 @@ def attention_case(heads, kv, window=0):
         return ops.rotary_kv_write(ops.embed(table), ops.rotary_angles(frequencies, 1), kv.layers - 1)
 
     return table, queries, lambda ops: ops.attention(queries(ops), kv.layers - 1, kv.head_dim**-0.5, window)
+
+
+def unrotated_attention_case(heads, kv, scale):
+    """Without rotation, both back ends round the very same keys."""
+    table = matrix("qkv", VOCAB, (heads + 2 * kv.kv_heads) * kv.head_dim)
+    return table, lambda ops: ops.attention(ops.rotary_kv_write(ops.embed(table), None, 0), 0, 0.2 / scale**2)
