@@ -72,6 +72,7 @@ void bind_layouts(nb::module_& module) {
       .value("integers", Arithmetic::kIntegers)
       .value("mixed_integers", Arithmetic::kMixedIntegers)
       .value("int16", Arithmetic::kInt16)
+      .value("mixed_int16", Arithmetic::kMixedInt16)
       .value("int16_inputs", Arithmetic::kInt16Inputs);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
@@ -285,7 +286,9 @@ void bind_program(nb::module_& module) {
       .def("recur", record<&Kernels::recur, Recurrence, StateLayer, Rows>)
       .def("attention",
            [](Program& self, Cpu& cpu, Rows queries, KvLayer cache, float scale, Window window, Bytes sinks, Rows out) {
-             record<&Kernels::attention>(self, cpu, queries, cache, scale, window, optional<float>(sinks), out);
+             self.append([=, &cpu, own_sinks = optional<float>(sinks)](const Step& step) {
+               cpu.kernels.attention_over(cache)(cpu.pool, step, queries, cache, scale, window, own_sinks, out);
+             });
            })
       .def("encoder_attention",
            [](Program& self, Cpu& cpu, Heads queries, Heads keys, Heads values, float scale, int radius, Bytes biases,

@@ -23,8 +23,11 @@ enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8, kInt4, kInt5, kInt6, 
 enum class Shift { kMidpoint, kZeros, kMinimums };
 // How a product treats its inputs: as they are, or rounded to 8 bits, perhaps after kernels/mixing.h. The weights have
 // then been mixed too. Weights of 12 and 16 bits always take kInt16, which rounds the inputs to 16 bits.
-// kInt16Inputs is kIntegers with 16 bits for the inputs, and is only for weights of kInt8.
-enum class Arithmetic { kFloats, kIntegers, kMixedIntegers, kInt16, kInt16Inputs };
+// kInt16Inputs is kIntegers with 16 bits for the inputs, and is only for weights of kInt8. So is kMixedInt16, which is
+// kInt16 after mixing.
+enum class Arithmetic { kFloats, kIntegers, kMixedIntegers, kInt16, kInt16Inputs, kMixedInt16 };
+constexpr bool is_mixed(Arithmetic how) { return how == Arithmetic::kMixedIntegers || how == Arithmetic::kMixedInt16; }
+constexpr bool is_in_pairs(Arithmetic how) { return how == Arithmetic::kInt16 || how == Arithmetic::kMixedInt16; }
 // kClampedSwiglu is gpt-oss's, and is always gated.
 enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kTanh, kClampedSwiglu, kSquaredRelu, kGelu, kRelu };
 // What picks a token's row of an embedding table.
@@ -88,7 +91,8 @@ struct LookupTable {
 // Weights in panels of 16 outputs. A gated matrix has all its gate panels, and then as many up panels.
 //
 // A panel of floats is [input][16 outputs]. A quantized panel starts with [group][16 scales, and perhaps 16 shifts],
-// and then has its codes in units of 16 inputs, which kernels/panels.h describes, or kernels/int16.h from 12 bits on.
+// and then has its codes in units of 16 inputs, which kernels/panels.h describes, or kernels/int16.h if it
+// `is_in_pairs`.
 struct Matrix {
   void* data;
   Dtype dtype;
@@ -200,7 +204,7 @@ struct StateLayer {
 
 // One layer's part of the KV pool. In a block, each KV head has block_size / 16 tiles of 16 positions: keys as
 // [dimension][16 positions], then values as [dimension / 16][position][16 dimensions]. kernels/kv_cache.h says more
-// about float8.
+// about float8 and int16.
 struct KvLayer {
   void* data;
   Dtype dtype;
@@ -255,10 +259,16 @@ struct Scoring {
   std::int32_t* rank;     // from 1; 0 if the logits are not finite
 };
 
+// No block before the window is read.
+// `sinks` is null, or for each head the score of one more position, whose value is zero.
+using Attention = void (*)(ThreadPool&, const Step&, Rows queries, const KvLayer&, float scale, Window,
+                           const float* sinks, Rows out);
+
 // All that an extension of an instruction set, such as VNNI, makes faster.
 struct Products {
   // Where out has more copies than x, a token's copies all read its one row.
   void (*multiply)(ThreadPool&, const Step&, Rows x, const Product&, Rows out);
+  Attention int16_attention;
   // Measures the machine, and returns the operations that it has done.
   double (*compute)(ThreadPool&, Arithmetic);
 };
@@ -299,10 +309,7 @@ struct Kernels {
   void (*write_kv)(ThreadPool&, const Step&, const Heads& keys, const Heads& values, const KvLayer&);
   void (*convolve)(ThreadPool&, const Step&, Rows x, Filter, Activation, const StateLayer&, Rows out);
   void (*recur)(ThreadPool&, const Step&, const Recurrence&, const StateLayer&, Rows out);
-  // No block before the window is read.
-  // `sinks` is null, or for each head the score of one more position, whose value is zero.
-  void (*attention)(ThreadPool&, const Step&, Rows queries, const KvLayer&, float scale, Window, const float* sinks,
-                    Rows out);
+  Attention float_attention;
   void (*encoder_attention)(ThreadPool&, const Step&, const EncoderAttention&, Rows out);
   void (*pool_rows)(ThreadPool&, const Step&, Rows x, Pooling, Rows out);
   void (*write_latent)(ThreadPool&, const Step&, Rows latent, Rows rotated, Rows index_keys, const LatentLayer&);
@@ -316,6 +323,10 @@ struct Kernels {
   void (*score)(ThreadPool&, Rows logits, const Scoring*, int count);
   // Measures the machine, and returns the bytes that it has read.
   double (*read_memory)(ThreadPool&, const char* memory, std::size_t bytes);
+
+  Attention attention_over(const KvLayer& cache) const {
+    return cache.dtype == Dtype::kInt16 ? products.int16_attention : float_attention;
+  }
 };
 
 // Each build defines only some of these.

@@ -46,7 +46,7 @@ class AmxInt16Product {
 
  private:
   static constexpr int kRows = MatrixUnit::kRows, kDepth = MatrixUnit::kRowBytes;
-  static constexpr int kLeastPassRows = 96, kMostGroup = 256, kPlaneBytes = kDepth * kLanes;
+  static constexpr int kLeastPassRows = 96, kPlaneBytes = kDepth * kLanes;
 
   // One group's dot products for one tile and one panel, and what is still to be done with them.
   struct Dots {

@@ -1,5 +1,5 @@
 // Weights and inputs as 16-bit integers, which x86 multiplies at twice the rate of floats. The weights may be stored in
-// 12 bits, because one stream is as fast as its weights can be read.
+// 12 or 8 bits, because one stream is as fast as its weights can be read.
 //
 // The scales keep a group of weights shorter than 2^15, as a vector, and a group of inputs shorter than 2^16. So their
 // dot product can't overflow 32 bits. The weights' scales are powers of two, which leaves most bfloat16 weights exact.
@@ -11,8 +11,9 @@ namespace relight::RELIGHT_ISA {
 
 // The inputs of one pass through the inner loop in kernels/tile.h.
 constexpr int kRunInputs = 2 * kUnroll;
+constexpr int kMostGroup = 256;  // inputs that share a scale
 
-enum class Rounded { kInputs, kInt16Weights, kInt12Weights };
+enum class Rounded { kInputs, kInt16Weights, kInt12Weights, kInt8Weights, kKeys, kValues };
 
 // A format for kernels/tile.h. Each lane holds two neighbouring inputs, or a sum in 32 bits, in the bits of a float.
 struct Int16Pairs {
@@ -83,8 +84,32 @@ struct Int12Pairs : Int16Pairs {
   }
 };
 
+// Four vectors of pairs in the room of two. Each 16-bit word has one code in its high byte, and in its low byte one of
+// the next vector's, plus 128. That takes one shift for both, and some processors shift in only one of their units.
+struct Int8Pairs : Int16Pairs {
+  static constexpr Rounded kRounded = Rounded::kInt8Weights;
+  static constexpr int kRunVectors = 2;
+
+  static RELIGHT_INLINE Vec widen(const Stored* run, int pair) {
+    using Signed = std::int16_t __attribute__((vector_size(kRegLanes * 4)));
+    if (pair % 2) pin(run);  // as for 12 bits
+    return per_reg([&](int i) {
+      const auto words = read<Signed>(run + pair / 2 * kLanes + i * kRegLanes);
+      return Reg(pair % 2 ? (words & 0xFF) - 128 : words >> 8);
+    });
+  }
+
+  static RELIGHT_INLINE void put(Stored* to, const std::int16_t* codes) {
+    RELIGHT_UNROLL for (int vector = 0; vector < 2 * kRunVectors; ++vector, codes += 4) {
+      const auto word = [&](int i) { return std::uint16_t(codes[i] * 256 + (codes[i + 2] + 128)); };
+      write(to + vector * kLanes, word(0) | std::uint32_t(word(1)) << 16);
+    }
+  }
+};
+
 template <class Use>
 RELIGHT_INLINE void with_pairs(const Matrix& matrix, const Use& use) {
+  if (matrix.dtype == Dtype::kInt8) return use(Int8Pairs{});
   if (matrix.dtype == Dtype::kInt12) return use(Int12Pairs{});
   use(Int16Pairs{});
 }
@@ -94,30 +119,31 @@ RELIGHT_INLINE void with_pairs(const Matrix& matrix, const Use& use) {
 template <Rounded What, class Put>
 RELIGHT_INLINE float round_to_int16s(const float* values, int count, const Put& put) {
   constexpr float kMargin = 1.01f, kSmallest = 0x1p-50f;  // rounding lengthens a group, and tiny squares vanish
-  constexpr float kRounder = 0x1.8p23f;                   // adding it leaves the nearest integer in the low bits
   // With a coarse scale, the last bit of a sum of squares hardly ever matters, and instruction sets pick the same
-  // codes.
-  constexpr std::uint32_t kDroppedBits = What == Rounded::kInputs ? 0xFFFFF : 0x7FFFFF;
+  // codes. The scale of 8-bit codes follows from their largest, and can't spare the precision.
+  constexpr bool kIsPowerOfTwo = What == Rounded::kInt16Weights || What == Rounded::kInt12Weights;
+  constexpr std::uint32_t kDroppedBits = kIsPowerOfTwo ? 0x7FFFFF : What == Rounded::kInt8Weights ? 0 : 0xFFFFF;
   Vec squares = {}, largest = {};
   for (int i = 0; i < count; i += kLanes) {
     const Vec value = load_first(values + i, count - i, 0);
     squares = multiply_add(value, value, squares), largest = max(largest, magnitude(value));
   }
   const float length = __builtin_sqrtf(lane_sum(squares));
-  // The size is what must stay below 2^15. In groups of at most 256, codes of 12 bits are short enough by themselves.
-  const float size = What == Rounded::kInputs         ? lane_max(max(largest, splat(length / 2)))
-                     : What == Rounded::kInt16Weights ? length
-                                                      : lane_max(largest) * 16;
+  // The size is what must stay below 2^15. In groups of at most 256, codes of 12 bits or fewer are short enough by
+  // themselves. Values have 13 bits, and are not multiplied along their length.
+  constexpr int kBits = What == Rounded::kValues         ? 13
+                        : What == Rounded::kInt12Weights ? 12
+                        : What == Rounded::kInt8Weights  ? 8
+                                                         : 16;
+  const float size = What == Rounded::kInputs ? lane_max(max(largest, splat(length / 2)))
+                     : kBits == 16            ? length
+                                              : lane_max(largest) * (1 << (16 - kBits));
   const auto bits = bits_as<std::uint32_t>(size * kMargin + kSmallest);
   const float scale = bits_as<float>((bits | kDroppedBits) + 1) * 0x1p-15f;
   const Vec factor = splat(1 / scale);
   for (int i = 0; i < count; i += kLanes) {
-    using RegInt16s = std::uint16_t __attribute__((vector_size(kRegLanes * 2)));
-    const Vec rounded = load_first(values + i, count - i, 0) * factor + splat(kRounder);
     std::int16_t codes[kLanes];
-    RELIGHT_UNROLL for (int r = 0; r < kRegs; ++r) {
-      write(codes + r * kRegLanes, __builtin_convertvector(bits_as<RegBits>(rounded.reg[r]), RegInt16s));
-    }
+    store_int16s(codes, load_first(values + i, count - i, 0) * factor);
     put(i, codes);
   }
   return scale + length * 0;

@@ -1,10 +1,11 @@
-// Products of 12- or 16-bit integer weights with inputs that are rounded to 16 bits.
+// Products of 8-, 12- or 16-bit integer weights with inputs that are rounded to 16 bits.
 //
 // A group's dot product is exact, and each output sums its groups from first to last in float32.
 #pragma once
 
 #include "band.h"
 #include "int16.h"
+#include "mixing.h"
 
 namespace relight::RELIGHT_ISA {
 
@@ -19,6 +20,7 @@ class Int16Product {
   static void prepare(const BandPlan& band, int tile) {
     const Matrix matrix = band.matrix();
     const int height = band.height(tile);
+    const bool mixes = is_mixed(matrix.arithmetic);
     float* const pairs = band.tile_inputs<float>(tile);
     for (int row = 0; row < height; ++row) {
       const float* values = band.input_row(band.tile_start(tile) + row);
@@ -29,7 +31,10 @@ class Int16Product {
           std::memcpy(to, codes, kUnroll * sizeof(float));
           std::memcpy(to + kUnroll * height, codes + 2 * kUnroll, kUnroll * sizeof(float));
         };
-        *scale = round_to_int16s<Rounded::kInputs>(values + begin, lesser(matrix.group, matrix.inputs - begin), put);
+        const int count = lesser(matrix.group, matrix.inputs - begin);
+        float mixed[kMostGroup];
+        if (mixes) mix_row(values + begin, count, kMixInputs, mixed);
+        *scale = round_to_int16s<Rounded::kInputs>(mixes ? mixed : values + begin, count, put);
       }
     }
   }
@@ -52,7 +57,7 @@ class Int16Product {
   static int pairs_of(const Matrix& matrix) { return padded(matrix.inputs) / 2; }
 
   // All tiles use one stretch of the panels while it is in the cache, and each fetches its share of the next. The first
-  // widens 12-bit codes as it goes, and leaves them in 16 bits for the others.
+  // widens narrower codes as it goes, and leaves them in 16 bits for the others.
   template <class Pairs>
   static void run_as(const BandPlan& band, const Task& task, Scratch& scratch) {
     const Matrix& matrix = band.matrix();
@@ -77,9 +82,10 @@ class Int16Product {
         if (stretch.end == inputs) band.prefetch_output(task, tile);
         with_height(band.height(tile), [&](auto height) {
           auto add = add_tile<Pairs, height()>;
-          if constexpr (2 * height() >= kTileRows) {  // as in any task of several tiles
+          if constexpr (2 * height() >= kTileRows &&
+                        !std::is_same_v<Pairs, Int16Pairs>) {  // as in any task of several tiles
             if (unpacks)
-              add = tile == task.first_tile ? add_tile<Int12Pairs, height(), true> : add_tile<Int16Pairs, height()>;
+              add = tile == task.first_tile ? add_tile<Pairs, height(), true> : add_tile<Int16Pairs, height()>;
           }
           for (int stream = 0; stream < task.streams; stream += tile_width(height())) {
             add(band, task, prefetching, stream, tile, stretch, totals);

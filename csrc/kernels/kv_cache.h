@@ -1,16 +1,56 @@
 // Finding and writing keys and values in the pool. KvLayer describes the layout.
 #pragma once
 
+#include "int16.h"
 #include "rowwise.h"
 
 namespace relight::RELIGHT_ISA {
 
-// The keys of the tile that holds `offset` in a block. Its values follow them, after head_dim vectors.
+// Keys and values as 16-bit integers, each with a scale of its own. A tile has
+//   scales  [position][the key's, the value's], as bfloat16
+//   keys    [dimension / 2][position][2 codes]
+//   values  [dimension / 16][position / 2][16 dimensions][2 codes]
+struct Int16Kv {
+  using Stored = std::int16_t;
+  static constexpr int kScaleVectors = 2;
+  static constexpr Stored kNotFinite = -32768;  // no finite key gives this code, and no scale has these bits
+
+  static RELIGHT_INLINE Vec key_scales(const Stored* tile) {
+    return per_reg([&](int i) { return bits_as<Reg>(read<RegBits>(tile + 2 * i * kRegLanes) << 16); });
+  }
+  static RELIGHT_INLINE Vec value_scales(const Stored* tile) {
+    return per_reg([&](int i) { return Bfloat16::high_halves(read<RegBits>(tile + 2 * i * kRegLanes)); });
+  }
+
+  // The key and the value are padded.
+  static void write(const float* key, const float* value, int dim, int lane, Stored* tile) {
+    Stored* const keys = tile + kScaleVectors * kLanes + 2 * lane;
+    Stored* const values = tile + (kScaleVectors + padded(dim) + lane / 2 * 2) * kLanes + lane % 2;
+    const float key_scale = round_to_int16s<Rounded::kKeys>(key, dim, [&](int first, const Stored* codes) {
+      RELIGHT_UNROLL for (int i = 0; i < kLanes; i += 2) std::memcpy(keys + (first + i) * kLanes, codes + i, 4);
+    });
+    const float value_scale = round_to_int16s<Rounded::kValues>(value, dim, [&](int first, const Stored* codes) {
+      RELIGHT_UNROLL for (int i = 0; i < kLanes; ++i) values[first * kLanes + 2 * i] = codes[i];
+    });
+    const float damage = key_scale * 0 + value_scale * 0;
+    tile[2 * lane] = Stored(Bfloat16::narrow(key_scale + damage));
+    tile[2 * lane + 1] = Stored(Bfloat16::narrow(value_scale));
+    if (damage != 0) keys[0] = kNotFinite;
+  }
+};
+
+// The vectors that a tile has before its values.
+template <class Format>
+constexpr int key_vectors(int dim) {
+  return std::is_same_v<Format, Int16Kv> ? Int16Kv::kScaleVectors + padded(dim) : dim;
+}
+
+// The tile that holds `offset` in a block.
 template <class Format>
 typename Format::Stored* kv_tile(const KvLayer& cache, int block, int head, int offset) {
   const int tile = head * (cache.block_size / kLanes) + offset / kLanes;
   return static_cast<typename Format::Stored*>(cache.data) + block * cache.block_stride +
-         std::size_t(tile) * (cache.head_dim + padded(cache.head_dim)) * kLanes;
+         std::size_t(tile) * (key_vectors<Format>(cache.head_dim) + padded(cache.head_dim)) * kLanes;
 }
 
 // Keys in an 8-bit cache. Values are stored as e4m3, but for keys that would lose three times as much accuracy. Evenly
@@ -70,7 +110,7 @@ struct ScaledKeys {
 template <class Values>
 using KeysFor = std::conditional_t<std::is_same_v<Values, Float8>, ScaledKeys, Values>;
 
-// Calls use(format) with the format of the cache's values.
+// Calls use(format) with the format of the values in a cache of floats.
 template <class Use>
 void with_cache_format(Dtype dtype, const Use& use) {
   if (dtype == Dtype::kFloat8) return use(Float8{});
@@ -129,14 +169,18 @@ void write_head(const float* key, const float* value, int dim, int lane, typenam
 
 inline void write_kv(ThreadPool& pool, const Step& step, const Heads& keys, const Heads& values, const KvLayer& cache) {
   for_each_row_with_scratch(pool, step.tokens, [&](int token, Scratch& scratch) {
-    float* key = scratch.take<float>(padded(keys.dim));
+    float *key = scratch.take<float>(2 * padded(keys.dim)), *value = key + padded(keys.dim);
     const int slot = step.slots_of(cache.group)[token], block = slot / cache.block_size,
               offset = slot % cache.block_size;
     for (int head = 0; head < cache.kv_heads; ++head) {
       prepare_head(keys, token, head, key);
+      std::memcpy(value, head_of(values, token, head), keys.dim * sizeof(float));
+      if (cache.dtype == Dtype::kInt16) {
+        Int16Kv::write(key, value, keys.dim, offset % kLanes, kv_tile<Int16Kv>(cache, block, head, offset));
+        continue;
+      }
       with_cache_format(cache.dtype, [&]<class Format>(Format) {
-        write_head<Format>(key, head_of(values, token, head), keys.dim, offset % kLanes,
-                           kv_tile<Format>(cache, block, head, offset));
+        write_head<Format>(key, value, keys.dim, offset % kLanes, kv_tile<Format>(cache, block, head, offset));
       });
     }
   });

@@ -34,11 +34,11 @@ RELIGHT_INLINE void mix_block(Vec& low, Vec& high, float factor) {
   low = (first + second) * splat(factor), high = (first - second) * splat(factor);
 }
 
-inline void mix_row(float* values, int count, float factor) {
+inline void mix_row(const float* values, int count, float factor, float* to) {
   for (int i = 0; i < count; i += kMixed) {
     Vec low = load(values + i), high = load(values + i + kLanes);
     mix_block(low, high, factor);
-    store(values + i, low), store(values + i + kLanes, high);
+    store(to + i, low), store(to + i + kLanes, high);
   }
 }
 

@@ -123,9 +123,13 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const Sl
   }
   for_each_panel(pool, first_row, slab.rows, [&](int index, int begin, int end, Scratch& scratch) {
     float* values = scratch.take<float>(padded(matrix.inputs));
-    if (matrix.arithmetic == Arithmetic::kInt16) {
+    const auto read_row = [&](int row) {
+      widen_row(slab, row - first_row, matrix.inputs, values);
+      if (is_mixed(matrix.arithmetic)) mix_row(values, matrix.inputs, kMixWeights, values);
+    };
+    if (is_in_pairs(matrix.arithmetic)) {
       for (int row = begin; row < end; ++row) {
-        widen_row(slab, row - first_row, matrix.inputs, values);
+        read_row(row);
         with_pairs(matrix,
                    [&]<class Pairs>(Pairs) { Int16Panel<Pairs>(matrix, index).put_row(matrix, row % kLanes, values); });
       }
@@ -136,8 +140,7 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, int first_row, const Sl
         if (slab.scales) {
           pack_codes(matrix, panel, row % kLanes, slab, row - first_row);
         } else {
-          widen_row(slab, row - first_row, matrix.inputs, values);
-          if (matrix.arithmetic == Arithmetic::kMixedIntegers) mix_row(values, matrix.inputs, kMixWeights);
+          read_row(row);
           quantize(matrix, panel, row % kLanes, values);
         }
       }
@@ -159,28 +162,27 @@ void embed_from(ThreadPool& pool, const Step& step, const TableOf& table_of, Loo
                    first;
     float* to = out.row(token);
     if (id < 0 || id >= count) return void(std::memset(to, 0, out.width * sizeof(float)));
-    if (table.arithmetic == Arithmetic::kInt16) {
-      return with_pairs(
-          table, [&]<class Pairs>(Pairs) { Int16Panel<Pairs>(table, id / kLanes).get_row(table, id % kLanes, to); });
-    }
-    if (table.group) {
+    if (is_in_pairs(table.arithmetic)) {
+      with_pairs(table,
+                 [&]<class Pairs>(Pairs) { Int16Panel<Pairs>(table, id / kLanes).get_row(table, id % kLanes, to); });
+    } else if (table.group) {
       float* panel = scratch.take<float>(std::size_t(padded(table.inputs)) * kLanes);
       decode(table, id / kLanes, 0, table.inputs, panel);
       for (int k = 0; k < table.inputs; ++k) to[table.order ? table.order[k] : k] = panel[k * kLanes + id % kLanes];
-      if (table.arithmetic == Arithmetic::kMixedIntegers) mix_row(to, table.inputs, kMixInputs);
-      return;
-    }
-    with_format(table.dtype, [&]<class Format>(Format) {
-      using Stored = typename Format::Stored;
-      const Stored* from = reinterpret_cast<Stored*>(table.panel(id / kLanes)) + Format::slot(id % kLanes);
-      for (int start = 0; start < table.inputs; start += kLanes) {
-        Stored gathered[kLanes] = {};
-        for (int lane = 0; lane < lesser(kLanes, table.inputs - start); ++lane) {
-          gathered[Format::slot(lane)] = from[(start + lane) * kLanes];
+    } else {
+      with_format(table.dtype, [&]<class Format>(Format) {
+        using Stored = typename Format::Stored;
+        const Stored* from = reinterpret_cast<Stored*>(table.panel(id / kLanes)) + Format::slot(id % kLanes);
+        for (int start = 0; start < table.inputs; start += kLanes) {
+          Stored gathered[kLanes] = {};
+          for (int lane = 0; lane < lesser(kLanes, table.inputs - start); ++lane) {
+            gathered[Format::slot(lane)] = from[(start + lane) * kLanes];
+          }
+          store(to + start, Format::widen(gathered));
         }
-        store(to + start, Format::widen(gathered));
-      }
-    });
+      });
+    }
+    if (is_mixed(table.arithmetic)) mix_row(to, table.inputs, kMixInputs, to);
   });
 }
 

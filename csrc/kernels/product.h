@@ -29,7 +29,7 @@ void with_arithmetic(const BandPlan& band, const Use& use) {
   }
 #endif
   if (arithmetic == Arithmetic::kFloats) return use(FloatProduct{});
-  if (arithmetic == Arithmetic::kInt16) return use(Int16Product{});
+  if (is_in_pairs(arithmetic)) return use(Int16Product{});
   if (arithmetic == Arithmetic::kInt16Inputs) return use(IntegerProduct<16>{});
   use(IntegerProduct<8>{});
 }

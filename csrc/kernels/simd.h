@@ -246,6 +246,21 @@ RELIGHT_INLINE void store_bytes(void* to, RegBits words) {
   std::memcpy(to, &bytes, kRegLanes);
 }
 
+// The nearest integers, which must fit.
+RELIGHT_INLINE void store_int16s(void* to, Vec v) {
+#if defined(RELIGHT_AVX2)
+  const __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(v.reg[0]), _mm256_cvtps_epi32(v.reg[1]));
+  write(to, _mm256_permute4x64_epi64(halves, 0b11'01'10'00));
+#else
+  using RegInt16s = std::uint16_t __attribute__((vector_size(kRegLanes * 2)));
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  RELIGHT_UNROLL for (int i = 0; i < kRegs; ++i) {
+    const auto codes = __builtin_convertvector(bits_as<RegBits>(v.reg[i] + kRounder), RegInt16s);
+    write(static_cast<char*>(to) + i * sizeof codes, codes);
+  }
+#endif
+}
+
 // 16 bytes, repeated to fill a register.
 RELIGHT_INLINE RegBits byte_table(const std::uint8_t* bytes) {
 #if defined(RELIGHT_AVX512)

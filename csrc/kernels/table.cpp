@@ -13,14 +13,14 @@
 
 namespace relight::RELIGHT_ISA {
 
-const Products kProducts = {multiply<false>, compute};
+const Products kProducts = {multiply<false>, attention_with<Int16Span>, compute};
 #if defined(RELIGHT_MATRIX_UNIT)
-const Products kUnitProducts = {multiply<true>, compute_on_unit};
+const Products kUnitProducts = {multiply<true>, attention_with<Int16Span>, compute_on_unit};
 #endif
 
 #if !defined(RELIGHT_ONLY_PRODUCTS)
 const Kernels kKernels = {
-    .products = {multiply<false>, compute},
+    .products = {multiply<false>, attention_with<Int16Span>, compute},
     .pack = pack,
     .embed = embed,
     .embed_by_adapter = embed_by_adapter,
@@ -41,7 +41,7 @@ const Kernels kKernels = {
     .write_kv = write_kv,
     .convolve = convolve,
     .recur = recur,
-    .attention = attention,
+    .float_attention = attention<>,
     .encoder_attention = encoder_attention,
     .pool_rows = pool_rows,
     .write_latent = write_latent,

@@ -6,9 +6,10 @@ from msgspec import Struct
 
 Float = Literal["float32", "float16", "bfloat16"]
 Dtype = Float | Literal["float8", "int4", "int5", "int6", "int8", "int12", "int16"]  # float8 is e4m3
-Arithmetic = Literal["floats", "integers", "mixed_integers", "int16", "int16_inputs"]
+Arithmetic = Literal["floats", "integers", "mixed_integers", "int16", "mixed_int16", "int16_inputs"]
 INTEGER_ROUNDINGS: frozenset[Arithmetic] = frozenset(["integers", "mixed_integers"])
-ALL_ROUNDINGS: frozenset[Arithmetic] = frozenset([*INTEGER_ROUNDINGS, "int16", "int16_inputs"])
+INT16_ROUNDINGS: frozenset[Arithmetic] = frozenset(["int16", "mixed_int16", "int16_inputs"])
+ALL_ROUNDINGS = INTEGER_ROUNDINGS | INT16_ROUNDINGS
 FLOATS: dict[str, Float] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # as files name them
 BITS: dict[Dtype, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "float8": 8}
 BITS |= {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "int12": 12, "int16": 16}
@@ -52,6 +53,7 @@ class Encoding(Struct, frozen=True, array_like=True):
       integers        rounded to 8 bits, in blocks with a scale each
       mixed_integers  likewise, after a Hadamard transform of each block. The weights are stored transformed too
       int16           rounded to int16, in the weights' groups
+      mixed_int16     likewise, after the transform. The weights are int8
       int16_inputs    as for integers, but rounded to 16 bits. The weights are int8
     """
 
@@ -70,6 +72,10 @@ class Encoding(Struct, frozen=True, array_like=True):
         return tuple(float(level if self.arithmetic == "floats" else round(level)) for level in exact)
 
     @property
+    def is_mixed(self) -> bool:
+        return self.arithmetic in ("mixed_integers", "mixed_int16")
+
+    @property
     def numbers_per_group(self) -> int:
         return 1 if self.shift == "midpoint" else 2
 
@@ -81,6 +87,9 @@ class Encoding(Struct, frozen=True, array_like=True):
 INT16 = Encoding("int16", 256, arithmetic="int16")
 # The same in three quarters of the bytes. It moves a weight less than rounding it to bfloat16 did.
 INT12 = Encoding("int12", 256, arithmetic="int16")
+# 8 bits, for x86 without VNNI, where inputs of 16 bits cost no more than those of 8. What they gain in precision pays
+# for four times as many weights to a scale.
+INT8_FOR_INT16 = Encoding("int8", 128, arithmetic="mixed_int16")
 # bfloat16 holds MXFP4's powers of two exactly. NVFP4's two levels of scales are multiplied out, and rounded to float16.
 MXFP4 = Encoding("int4", 32, "bfloat16", table="e2m1")
 NVFP4 = Encoding("int4", 16, "float16", table="e2m1")

@@ -16,7 +16,7 @@ from relight.backends.ops import Ops, Part, Weight
 from relight.checkpoints.config import read_model_config
 from relight.checkpoints.weights.packing import WeightLayout
 from relight.checkpoints.weights.source import Source
-from relight.encoding import INT12, INT16, Encoding
+from relight.encoding import INT8_FOR_INT16, INT12, INT16, Encoding
 from relight.models.families import build_model
 from tests.support.operations import (
     LIMITS,
@@ -123,6 +123,14 @@ def test_linear_in_int16(native, encoding, gated):
         assert_agrees(native, forward, [table, weight], plans, "bfloat16", quantize_to=encoding, floats=[table])
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_of_int8_with_inputs_in_int16(native, gated):
+    plans = [step((0, tokens)) for tokens in (*range(1, 8), 31)]
+    for outputs, inputs in [(7, 32), (21, 160), (83, 2080)]:
+        table, weight, forward = rounding_case(outputs, inputs, gated)
+        assert_agrees(native, forward, [table, weight], plans, quantize_to=INT8_FOR_INT16, floats=[table])
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1.0, 1e7])
 def test_int16_stays_near_the_floats(native, scale):
     table, weight, forward = rounding_case(83, 1000)
@@ -173,7 +181,7 @@ def test_a_small_lookup_table_is_exact_at_the_largest_sums(native, code, signs):
     np.testing.assert_allclose(executor.logits(), inputs[:3] @ np.array(encoding.levels)[codes].T, rtol=1e-6)
 
 
-@pytest.mark.parametrize("encoding", MIXING, ids=str)
+@pytest.mark.parametrize("encoding", [*MIXING, INT8_FOR_INT16], ids=str)
 def test_linear_in_mixed_integers_stays_near_the_product_of_floats(native, encoding):
     table, weight, forward = rounding_case(83, 224)
     arguments = (forward, [table, weight], [step((0, 1)), step((0, 29))])
@@ -185,7 +193,7 @@ def test_linear_in_mixed_integers_stays_near_the_product_of_floats(native, encod
     assert (rounded - exact).std() < exact.std() * {"int4": 0.09, "int8": 0.008}[encoding.dtype]
 
 
-@pytest.mark.parametrize("encoding", [ROUNDING[0], ROUNDING[6], *ROUNDING[-2:], INT12, INT16], ids=str)
+@pytest.mark.parametrize("encoding", [ROUNDING[0], ROUNDING[6], *ROUNDING[-2:], INT8_FOR_INT16, INT12, INT16], ids=str)
 @pytest.mark.parametrize("factor", [0, 1e-42, np.inf, np.nan])
 def test_rounded_inputs_are_finite_exactly_if_the_inputs_are(native, encoding, factor):
     table, weight, _ = rounding_case(16, 64)
@@ -194,7 +202,7 @@ def test_rounded_inputs_are_finite_exactly_if_the_inputs_are(native, encoding, f
         lambda ops: ops.linear(ops.scale(ops.embed(table), factor), weight),
         [table, weight],
         [step((0, 3))],
-        **({"quantize_to": encoding} if encoding.arithmetic == "int16" else {"dtype": encoding}),
+        **({"quantize_to": encoding} if encoding.group > 64 else {"dtype": encoding}),
     )
     assert (np.isfinite(got) == np.isfinite(factor)).all()
 

@@ -20,7 +20,10 @@ LLAMA_8B = {
     "torch_dtype": "bfloat16",
     "max_position_embeddings": 131072,
 }
-SCALED = "int16" in NativeBackend(1).roundings  # 16-bit weights then take 12 bits, and 4 bytes for every 256
+ROUNDINGS = NativeBackend(1).roundings
+# 16-bit weights then take 12 bits, and 4 bytes for every 256. A cached key and its value take 4 bytes for their scales.
+SCALED = "int16" in ROUNDINGS
+HALF_CACHE = ("--kv-cache-dtype", "float16")
 
 
 @pytest.fixture
@@ -37,12 +40,12 @@ def plan(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "weights", "token"),
     [
-        ([], "11.3 GiB" if SCALED else "15.0 GiB", "128 KiB"),  # its 8,030,261,248 parameters
-        (["--tensor-parallel-size", "4"], "2.8 GiB" if SCALED else "3.7 GiB", "32.0 KiB"),
-        (["-tp", "16"], "751 MiB" if SCALED else "990 MiB", "16.0 KiB"),  # each KV head is on two ranks
+        ([], "11.3 GiB" if SCALED else "15.0 GiB", "129 KiB" if SCALED else "128 KiB"),  # its 8,030,261,248 parameters
+        (["--tensor-parallel-size", "4", *HALF_CACHE], "2.8 GiB" if SCALED else "3.7 GiB", "32.0 KiB"),
+        (["-tp", "16", *HALF_CACHE], "751 MiB" if SCALED else "990 MiB", "16.0 KiB"),  # each KV head is on two ranks
         (
             ["--kv-cache-dtype", "fp8", "-q", "int8", "--port", "1", "--enforce-eager"],
-            "8.0 GiB" if SCALED else "8.1 GiB",
+            "7.8 GiB" if "mixed_int16" in ROUNDINGS else "8.0 GiB" if SCALED else "8.1 GiB",
             "64.0 KiB",
         ),
     ],
@@ -73,7 +76,7 @@ QWEN |= {"num_hidden_layers": 64, "num_attention_heads": 24, "linear_num_value_h
 )
 def test_parameters_and_caches_at_their_published_sizes(plan, tmp_path, config, rows):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert re.search(rows, text := plan("--memory", "2000G")[1]), text
+    assert re.search(rows, text := plan("--memory", "2000G", *HALF_CACHE)[1]), text
 
 
 def test_windows_leave_gemma_27b_under_a_quarter_of_its_keys_and_values(plan, tmp_path):
@@ -98,9 +101,11 @@ def test_what_it_suggests_does_fit(plan, flags):
 
 
 def test_uneven_ranks_are_planned_for_the_fullest_and_too_many_are_refused(plan):
-    assert re.search("on each of 3 devices(.|\n)*KV a token +48.0 KiB", plan("--memory", "80G", "-tp", "3")[1])
+    flags = ("--memory", "80G", *HALF_CACHE)
+    assert re.search("on each of 3 devices(.|\n)*KV a token +48.0 KiB", plan(*flags, "-tp", "3")[1])
     assert re.search(
-        "on each of 6 devices(.|\n)*KV a token +44.0 KiB", plan("--memory", "80G", "-pp", "3", "-dp", "2")[1]
+        "on each of 6 devices(.|\n)*KV a token +44.0 KiB",
+        plan(*flags, "-pp", "3", "-dp", "2")[1],
     )
     status, text = plan("-tp", "33")
     assert status == 1

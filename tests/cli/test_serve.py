@@ -96,7 +96,10 @@ def test_a_busy_port(tiny_model):
     [
         (["--kernels", "native", "--device", "cuda"], "use --kernels torch"),
         (["--device", "abacus"], "can't use --device abacus"),
-        (["--max-model-len", "2000", "--kv-cache-memory-bytes", "64k"], "--max-model-len 160 or less"),
+        (
+            ["--max-model-len", "2000", "--kv-cache-memory-bytes", "64k", "--dtype", "half"],
+            "--max-model-len 160 or less",
+        ),
     ],
 )
 def test_flags_that_cannot_be_honoured(tiny_model, flags, words):

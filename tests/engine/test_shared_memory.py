@@ -5,7 +5,7 @@ import pytest
 from relight.backends.sampling import NOT_FINITE
 from relight.protocol.messages import Admit, Decoding
 from relight.system.segments import KeeperChannel
-from tests.support.engine import build, run_all, tokens_of
+from tests.support.engine import build, bytes_for, run_all, tokens_of
 
 REQUEST = Admit(0, list(range(2, 102)), Decoding(max_tokens=5))
 
@@ -32,8 +32,7 @@ def test_a_new_engine_takes_over_the_weights_and_the_prefix_cache(tiny_model, ke
 def test_a_damaged_block_is_computed_again(tiny_model):
     keeper = RecordingKeeper()
     first = run_all(*build(tiny_model, keeper), [REQUEST])[0]
-    stride = 64 + 2 * 2 * 16 * (18 + 32) * 2
-    os.pwrite(keeper.kept["kv"].descriptor, b"\x55" * 500, 2 * stride + 1000)
+    os.pwrite(keeper.kept["kv"].descriptor, b"\x55" * 500, bytes_for(2, tiny_model) + 1000)
     second = run_all(*build(tiny_model, keeper), [REQUEST])[0]
     assert second.cached_tokens == 32
     assert tokens_of(second) == tokens_of(first)

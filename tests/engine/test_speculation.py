@@ -19,7 +19,7 @@ from relight.protocol.messages import Admit, Decoding
 from relight.settings import EngineSettings
 from relight.settings.reading import build_settings
 from tests.support.checkpoints import files_of, tiny_network, write_tiny_model, write_tokenizer
-from tests.support.engine import build, build_whole, run_all, tokens_of
+from tests.support.engine import build, build_whole, bytes_for, run_all, tokens_of
 from tests.support.server import run_relight
 
 FEW_TOKENS = [40, 41, 42]  # among so few, a random model repeats itself
@@ -76,8 +76,9 @@ def said(outputs):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-@pytest.mark.parametrize("settings", [{"max_num_seqs": 1}, {"max_num_seqs": 3, "kv_cache_memory_bytes": 6400 * 14}])
-def test_tokens_and_scores_are_those_of_plain_decoding(tiny_model, similar_model, method, settings):
+@pytest.mark.parametrize(("sequences", "blocks"), [(1, None), (3, 14)])
+def test_tokens_and_scores_are_those_of_plain_decoding(tiny_model, similar_model, method, sequences, blocks):
+    settings = {"max_num_seqs": sequences, "kv_cache_memory_bytes": blocks and bytes_for(blocks, tiny_model)}
     config = {"model": similar_model} if method == "draft_model" else {}
     plain = generate(tiny_model, requests_of_every_kind(), {"method": "none"})
     guessed = generate(tiny_model, requests_of_every_kind(), config, **settings)

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from relight import LLM, EngineError, SamplingParams
+from tests.support.engine import bytes_for
 from tests.support.faults import LONG, POISON, Faults, FaultyServer
 from tests.support.server import is_gone, run_relight, wait_until
 
@@ -114,7 +115,7 @@ def test_weights_and_full_blocks_outlive_the_engine_and_a_damaged_block_is_recom
         held = Path(f"/proc/{server.process.pid}/fd").iterdir()
         with next(path for path in held if "relight-kv" in str(path.readlink())).open("r+b") as pool:
             # The canary has the first block, so this is the fourth of the prompt.
-            pool.seek(4 * (64 + 2 * 2 * 16 * (18 + 32) * 2) + 200)
+            pool.seek(bytes_for(4, tiny_model) + 200)
             pool.write(b"\x55" * 100)
         assert cached_after_a_crash() == 48
 

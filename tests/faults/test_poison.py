@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import copy_model
+from tests.support.engine import bytes_for
 from tests.support.faults import LONG, POISON, FaultyServer
 from tests.support.marks import with_quick
 
@@ -75,7 +76,7 @@ def test_a_nan_fails_its_request_and_taints_nothing(tiny_model, tmp_path):
     with FaultyServer(tiny_model) as clean:
         expected = clean.start(COMPLETIONS, good).result()
     # The pool is so small that the good request gets the blocks that held the NaNs.
-    with FaultyServer(tmp_path, "--kv-cache-memory-bytes", 16 * 6400) as server:
+    with FaultyServer(tmp_path, "--kv-cache-memory-bytes", bytes_for(16, tiny_model)) as server:
         for _ in range(2):
             failed = server.start(COMPLETIONS, {"prompt": [*prefix, POISON, *range(200)], "max_tokens": 4}).result()
             assert (failed["status"], "NaN" in failed["error"]["message"]) == (500, True)

@@ -16,6 +16,7 @@ from relight.errors import RelightError
 from relight.front.processes.postmortem import examine
 from relight.front.recovery import crash_report
 from tests.support.checkpoints import write_tiny_model
+from tests.support.engine import bytes_for
 from tests.support.faults import LONG, POISON, Faults, FaultyServer
 from tests.support.server import Server, run_relight, wait_until
 
@@ -181,7 +182,7 @@ def test_a_limit_on_address_space_is_named(real_model):
 
 
 def test_a_default_context_is_fitted_to_the_cache_and_an_oversized_request_blocks_nothing(tiny_model):
-    with Server(tiny_model, "--kv-cache-memory-bytes", 10 * 6400) as server:
+    with Server(tiny_model, "--kv-cache-memory-bytes", bytes_for(10, tiny_model)) as server:
         assert "so the context is 160 tokens" in server.log
         assert server.call("/v1/completions", {"prompt": [5] * 160, "max_tokens": 1})[0] == 400
         body = {"prompt": [[5] * 150, [6] * 150], "max_tokens": 32000, "ignore_eos": True}

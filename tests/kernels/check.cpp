@@ -43,14 +43,14 @@ bool near(const Floats& got, const Floats& expected, float tolerance) {
 }
 
 template <class Play>
-void compare(const std::string& what, int tokens, const Play& play) {
+void compare(const std::string& what, int tokens, const Play& play, float tolerance = 1e-5f) {
   const bool multiplies = what.find("product") != what.npos || what.starts_with("experts");
   static ThreadPool alone(1), several(3);
   const Floats expected = play(Scene(portable::kKernels, alone, tokens, tokens));
   for (const auto& [name, kernels] : all_sets()) {
     if (name == "modelled_amx" && !multiplies) continue;
     const Floats one_by_one = play(Scene(kernels, alone, tokens, 1));
-    expect(near(one_by_one, expected, 1e-5f), what + " on " + name);
+    expect(near(one_by_one, expected, tolerance), what + " on " + name);
     for (int chunk : {2, 3, 5, 7, 11, tokens}) {
       const Floats got = play(Scene(kernels, several, tokens, chunk));
       expect(std::memcmp(got.data(), one_by_one.data(), got.size() * sizeof(float)) == 0,
@@ -78,20 +78,22 @@ void check_products() {
   encodings.push_back({kInt8, 8, 32, kFloat16, Shift::kZeros, Arithmetic::kInt16Inputs});
   encodings.push_back({kInt4, 4, 32, kFloat16, Shift::kMidpoint, Arithmetic::kMixedIntegers});
   encodings.push_back({kInt8, 8, 32, kFloat16, Shift::kMidpoint, Arithmetic::kMixedIntegers});
+  encodings.push_back({kInt8, 8, 128, kFloat32, Shift::kMidpoint, Arithmetic::kMixedInt16});
   encodings.push_back({kInt16, 16, 64, kFloat32, Shift::kMidpoint, Arithmetic::kInt16});
   encodings.push_back({kInt12, 12, 256, kFloat32, Shift::kMidpoint, Arithmetic::kInt16});
   for (const Encoding& encoding : encodings) {
     for (int inputs : {3, 96, 301}) {
-      if (encoding.arithmetic == Arithmetic::kMixedIntegers && inputs % 32) continue;
+      if (is_mixed(encoding.arithmetic) && inputs % 32) continue;
       const auto name =
           " " + std::to_string(&encoding - encodings.data()) + " with " + std::to_string(inputs) + " inputs";
       compare("product" + name, 26, [&](Scene scene) { return scene.product(encoding, 71, inputs, false); });
       compare("gated product" + name, 14, [&](Scene scene) { return scene.product(encoding, 37, inputs, true); });
       compare("embedding" + name, 20, [&](Scene scene) { return scene.embedding(encoding, inputs); });
     }
-    // A stretch of the panels ends inside a group of 48, and 12-bit codes are unpacked in two stretches.
-    if (encoding.dtype == kInt12 || encoding.group == 48) {
-      compare("long product", 27, [&](Scene scene) { return scene.product(encoding, 17, 1100, false); });
+    // A stretch of the panels ends inside a group of 48, and codes of 8 or 12 bits are unpacked in two stretches.
+    if (encoding.group >= 128 || encoding.group == 48) {
+      const int inputs = is_mixed(encoding.arithmetic) ? 1120 : 1100;
+      compare("long product", 27, [&](Scene scene) { return scene.product(encoding, 17, inputs, false); });
     }
     compare("experts", 35, [&](Scene scene) { return scene.experts(encoding, 5, 2, 32, false); });
     compare("experts by sigmoids", 23, [&](Scene scene) { return scene.experts(encoding, 6, 2, 32, true); });
@@ -112,7 +114,18 @@ void check_the_rest() {
   for (int window : {0, 600}) {  // long enough for several threads to share a token's spans
     compare("long attention", 790, [&](Scene scene) { return scene.attention(kFloat16, 16, 2, 1, 2, window); });
   }
-  for (int window : {0, 20}) compare("images", 50, [&](Scene scene) { return scene.image_attention(window); });
+  // A number that differs in float32's last bit can round to the next code.
+  const auto in_int16 = [](const std::string& what, int tokens, const auto& play) {
+    compare("int16 attention" + what, tokens, play, 1e-4f);
+  };
+  in_int16("", 270, [](Scene scene) { return scene.attention(kInt16, 16, 2, 2, 18, 0); });
+  in_int16(" in a window", 50, [](Scene scene) { return scene.attention(kInt16, 16, 7, 1, 80, 20); });
+  in_int16(" in chunks", 50, [](Scene scene) { return scene.attention(kInt16, 16, 2, 2, 18, 21); });
+  in_int16(" at length", 790, [](Scene scene) { return scene.attention(kInt16, 16, 2, 1, 2, 600); });
+  for (int window : {0, 20}) {
+    compare("images", 50, [&](Scene scene) { return scene.image_attention(kFloat32, window); });
+    in_int16(" over images", 50, [&](Scene scene) { return scene.image_attention(kInt16, window); });
+  }
   compare("encoder", 540, [&](Scene scene) { return scene.encoder(270, 2, 2, 18, 0, Pooling::kLast); });
   compare("local encoder", 202, [&](Scene scene) { return scene.encoder(101, 4, 2, 5, 9, Pooling::kMean); });
   compare("short encoder", 12, [&](Scene scene) { return scene.encoder(3, 1, 1, 32, 0, Pooling::kMax); });
@@ -165,7 +178,7 @@ void check_a_wrong_extension_is_left_out() {
     out.row(step.tokens - 1)[out.width - 1] *= 1.000001f;
   };
   add_extension(sets, "right", portable::kKernels, portable::kProducts);
-  add_extension(sets, "deliberately broken", portable::kKernels, {wrong, nullptr});
+  add_extension(sets, "deliberately broken", portable::kKernels, {wrong, nullptr, nullptr});
   expect(sets.size() == 1 && sets[0].name == "right", "only the right extension is used");
 }
 

@@ -97,7 +97,7 @@ class Scene {
   }
 
   Floats attention(Dtype dtype, int bits, int heads, int kv_heads, int dim, int window) {
-    const std::size_t stride = kv_heads * kBlock * (dim + padded(dim));
+    const std::size_t stride = kv_heads * kv_stride(dtype, dim);
     const KvLayer cache{
         bytes(ceil_div(tokens_, kBlock) * stride * bits / 8, 0xFF), dtype, stride, kBlock, kv_heads, dim, 0};
     const float *frequencies = values(dim / 2), *sinks = values(heads);
@@ -108,18 +108,19 @@ class Scene {
       kernels_.prepare_heads(pool_, step, {at(qkv), 0, heads, dim, dim, {}, at(angles)}, at(queries));
       kernels_.write_kv(pool_, step, {at(qkv), heads * dim, kv_heads, dim, dim, {}, at(angles)},
                         {at(qkv), (heads + kv_heads) * dim, kv_heads, dim, dim, {}, {}}, cache);
-      kernels_.attention(pool_, step, at(queries), cache, 0.2f, {window, heads == kv_heads && window},
-                         window ? sinks : nullptr, at(out));
+      kernels_.attention_over(cache)(pool_, step, at(queries), cache, 0.2f, {window, heads == kv_heads && window},
+                                     window ? sinks : nullptr, at(out));
     });
   }
 
   // Each run of three tokens sees all of itself, and turns by coordinates. A chunk may end inside one, so the keys of
   // all tokens are written first.
-  Floats image_attention(int window) {
+  Floats image_attention(Dtype dtype, int window) {
     constexpr int kDim = 18;
-    const std::size_t stride = kBlock * (kDim + padded(kDim));
+    const int bytes_each = dtype == Dtype::kInt16 ? 2 : 4;
+    const std::size_t stride = kv_stride(dtype, kDim);
     const KvLayer cache{
-        bytes(ceil_div(tokens_, kBlock) * stride * 4, 0xFF), Dtype::kFloat32, stride, kBlock, 1, kDim, 0};
+        bytes(ceil_div(tokens_, kBlock) * stride * bytes_each, 0xFF), dtype, stride, kBlock, 1, kDim, 0};
     const float* frequencies = values(kDim / 2);
     const std::int32_t axes[] = {0, 1, 2, 0, 1, 2, 0, 1, 2};
     const Rows qkv = rows(3 * kDim), angles = rows(kDim), queries = rows(kDim), out = rows(kDim);
@@ -138,7 +139,7 @@ class Scene {
       Ints horizons(step.tokens);
       for (int i = 0; i < step.tokens; ++i) horizons[i] = std::min(step.positions[i] / 3 * 3 + 2, tokens_ - 1);
       step.horizons = horizons.data();
-      kernels_.attention(pool_, step, at(queries), cache, 0.2f, {window, false, true}, nullptr, at(out));
+      kernels_.attention_over(cache)(pool_, step, at(queries), cache, 0.2f, {window, false, true}, nullptr, at(out));
     });
   }
 
@@ -254,6 +255,10 @@ class Scene {
 
  private:
   static constexpr int kBlock = 32;
+
+  static std::size_t kv_stride(Dtype dtype, int dim) {
+    return kBlock * ((dtype == Dtype::kInt16 ? 2 + padded(dim) : dim) + padded(dim));
+  }
 
   template <class Body>
   Floats run(Rows out, const Body& body) {

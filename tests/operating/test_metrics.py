@@ -14,6 +14,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.adapters import write_adapter
+from tests.support.engine import bytes_for
 from tests.support.faults import LONG, POISON, FaultyServer
 from tests.support.programs import program
 from tests.support.server import KEY, wait_until
@@ -133,7 +134,7 @@ def test_counters_agree_with_usage_and_outlive_the_engine(tiny_model):
 def test_gauges_show_the_batch_the_queue_and_the_adapters(tiny_model, tmp_path):
     write_adapter(tiny_model, tmp_path)
     flags = ("--max-num-seqs", 2, "--enable-lora", "--lora-modules", f"a={tmp_path}", "--max-model-len", 160)
-    with FaultyServer(tiny_model, *flags, "--kv-cache-memory-bytes", "90k") as server:
+    with FaultyServer(tiny_model, *flags, "--kv-cache-memory-bytes", bytes_for(14, tiny_model)) as server:
         server.faults.set("hold", position=20, prompts=[10])
         connection = server.send(COMPLETIONS, LONG | {"prompt": [10], "n": 5, "model": "a"})
         server.faults.wait_until_fired()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from relight.bench.report import Report
-from relight.encoding import INTEGER_ROUNDINGS
+from relight.encoding import INT16_ROUNDINGS, INTEGER_ROUNDINGS
 from relight.models.work import Demand
 from relight.protocol.messages import Ready
 
@@ -23,7 +23,7 @@ def add_limits(report: Report, phases: Mapping[str, Phase], engine: Ready, threa
     kind, arithmetic = "float", peaks.float_ops_per_second
     if used & INTEGER_ROUNDINGS:
         kind, arithmetic = "int8", peaks.int8_ops_per_second
-    elif used & {"int16", "int16_inputs"}:
+    elif used & INT16_ROUNDINGS:
         kind, arithmetic = "int16", peaks.int16_ops_per_second
     report.add_table(
         [

@@ -82,7 +82,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         Meta(
-            description="on a GPU, the precision of all arithmetic. On a CPU, that of the KV cache: auto is float16, "
+            description="on a GPU, the precision of all arithmetic. On a CPU, that of the KV cache: auto is 16 bits, "
             "and float32 also keeps all products in float32"
         ),
     ] = "auto"

@@ -17,9 +17,18 @@ from relight.backends.ops import Cache, Model, Weight
 from relight.backends.sampling import LogprobRow, SampleRow
 from relight.backends.step import Step
 from relight.backends.wiring import Wiring
-from relight.encoding import ALL_ROUNDINGS, INTEGER_ROUNDINGS, Dtype, Encoding, Float
+from relight.encoding import INT16_ROUNDINGS, INTEGER_ROUNDINGS, Arithmetic, Dtype, Encoding, Float
 from relight.errors import StartupError
 from relight.protocol.messages import TokenLogprobs
+
+# Only x86 multiplies 16-bit integers faster than floats. With VNNI, inputs of 16 bits halve the speed of int8 weights.
+_INT16_ROUNDINGS: dict[str, frozenset[Arithmetic]] = {
+    "avx2": INT16_ROUNDINGS,
+    "avx512": INT16_ROUNDINGS,
+    "avx_vnni": frozenset(["int16", "int16_inputs"]),
+    "avx512_vnni": frozenset(["int16"]),
+    "amx": frozenset(["int16"]),
+}
 
 
 class NativeExecutor:
@@ -95,10 +104,7 @@ class NativeBackend:
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _best_instruction_set()
         self.cpu = _kernels.Cpu(instruction_set, threads)
-        # Only x86 multiplies 16-bit integers faster than floats.
-        self.roundings = ALL_ROUNDINGS if instruction_set.startswith(("avx", "amx")) else INTEGER_ROUNDINGS
-        if instruction_set in ("amx", "avx512_vnni"):  # there, inputs of 16 bits would halve the speed of int8 weights
-            self.roundings -= {"int16_inputs"}
+        self.roundings = INTEGER_ROUNDINGS | _INT16_ROUNDINGS.get(instruction_set, frozenset())
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
         self._link: Callable[[Limits], Link] | None = None
         self._copied: list[Bytes] = []

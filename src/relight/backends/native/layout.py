@@ -68,7 +68,8 @@ def cache_bytes(holds: Cache, block_size: int, dtype: Dtype) -> int:
         return 4 * sum(rows * padded(width) for rows, width in holds.shapes)
     if isinstance(holds, Latent):
         return block_size * sum(map(padded, holds)) * BITS[dtype] // 8
-    return holds.heads * block_size * (holds.head_dim + padded(holds.head_dim)) * BITS[dtype] // 8
+    key_size = padded(holds.head_dim) + 2 if dtype == "int16" else holds.head_dim  # with its scale and the value's
+    return holds.heads * block_size * (key_size + padded(holds.head_dim)) * BITS[dtype] // 8
 
 
 def kv_layer(cache: CacheLayout, pool: Bytes, layer: int) -> _kernels.KvLayer:

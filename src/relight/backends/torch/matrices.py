@@ -72,7 +72,7 @@ class Matrix:
 
     def floats(self, outputs: Tensor | slice = slice(None)) -> Tensor:
         weights = self._stored(outputs)
-        if self._encoding.arithmetic == "mixed_integers":
+        if self._encoding.is_mixed:
             weights = rounding.mixed(weights, rounding.MIX_INPUTS)
         return weights if self._order is None else weights[:, self._order.argsort()]
 

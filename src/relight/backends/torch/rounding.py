@@ -27,11 +27,11 @@ def rounded_inputs(x: Tensor, encoding: Encoding) -> Tensor:
     """What a product with this encoding makes of its inputs, which are in the stored order."""
     if encoding.arithmetic == "floats":
         return x
-    if encoding.arithmetic == "int16":
+    if encoding.is_mixed:
+        x = mixed(x, MIX_INPUTS)
+    if encoding.arithmetic in ("int16", "mixed_int16"):
         codes, scales = _as_int16(_groups(x, encoding.group), weight_bits=None)
         return (codes * scales[..., None]).flatten(1)[:, : x.shape[1]]
-    if encoding.arithmetic == "mixed_integers":
-        x = mixed(x, MIX_INPUTS)
     blocks = _groups(x, BLOCK // 2 if (encoding.group | x.shape[1]) % BLOCK else BLOCK)
     largest = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     highest = 32767 if encoding.arithmetic == "int16_inputs" else 127
@@ -41,11 +41,11 @@ def rounded_inputs(x: Tensor, encoding: Encoding) -> Tensor:
 
 def quantize(values: Tensor, encoding: Encoding, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The nearest codes, still as floats, and their scales."""
-    if encoding.arithmetic == "int16":
-        codes, scales = _as_int16(_groups(values, encoding.group), weight_bits=BITS[encoding.dtype])
-        return codes.flatten(1)[:, : values.shape[1]], scales
-    if encoding.arithmetic == "mixed_integers":
+    if encoding.is_mixed:
         values = mixed(values, MIX_WEIGHTS)
+    if encoding.arithmetic in ("int16", "mixed_int16"):
+        codes, scales = _as_int16(_groups(values, encoding.group), weight_bits=BITS[encoding.dtype])
+        return codes.flatten(1)[:, : values.shape[1]] + midpoint(encoding), scales
     groups, middle = _groups(values, encoding.group), midpoint(encoding)
     highest, lowest = groups.amax(-1), groups.amin(-1)
     extremes = torch.where(highest > -lowest, highest, lowest)
@@ -58,8 +58,13 @@ def _as_int16(groups: Tensor, *, weight_bits: int | None) -> tuple[Tensor, Tenso
     """The codes and the scales of csrc/kernels/int16.h."""
     lengths = _sum(groups * groups).sqrt()
     largest = groups.abs().amax(-1)
-    sizes = {None: largest.maximum(lengths / 2), 12: largest * 16, 16: lengths}[weight_bits] * 1.01 + 2.0**-50
-    rounded_up = (sizes.view(torch.int32) | (0x7FFFFF if weight_bits else 0xFFFFF)) + 1
+    size, dropped_bits = {
+        None: (largest.maximum(lengths / 2), 0xFFFFF),
+        8: (largest * 256, 0),
+        12: (largest * 16, 0x7FFFFF),
+        16: (lengths, 0x7FFFFF),
+    }[weight_bits]
+    rounded_up = ((size * 1.01 + 2.0**-50).view(torch.int32) | dropped_bits) + 1
     scales = rounded_up.view(torch.float32) * 2.0**-15 + lengths * 0
     return (groups * (1 / scales[..., None])).round(), scales
 

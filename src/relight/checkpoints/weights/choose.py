@@ -9,7 +9,7 @@ from relight.backends.ops import Part, Weight
 from relight.checkpoints.gguf.header import is_gguf
 from relight.checkpoints.weights.slices import transposed
 from relight.checkpoints.weights.source import Checkpoint, Source, constant
-from relight.encoding import BITS, BLOCK, INT12, INT16, Arithmetic, Encoding, whole_row
+from relight.encoding import BITS, BLOCK, INT8_FOR_INT16, INT12, INT16, Arithmetic, Encoding, whole_row
 from relight.models.config import ModelConfig
 
 # No CPU multiplies FP8. Rounding it again to this adds little, because int8's error is a fraction of FP8's own.
@@ -86,6 +86,8 @@ def choose_encodings(
             rounding = _FLOAT8_ON_A_CPU
         elif BITS[encoding.dtype] == 16 or (pools and weight.is_matrix and weight.role == "layer"):
             rounding = INT12 if narrows else INT16
+        if rounding.is_mixed and rounding.dtype == "int8" and INT8_FOR_INT16.arithmetic in roundings:
+            rounding = INT8_FOR_INT16
         return rounding if rounding.arithmetic in roundings and weight.role != "router" else encoding
 
     return [

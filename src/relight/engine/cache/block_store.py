@@ -19,8 +19,9 @@ from relight.system.segments import Segment
 
 HEADER_BYTES = 64
 _CHECKSUM, _HASH, _CHECKED = slice(0, 8), slice(32, 64), slice(32, None)
-_FLOAT8_NAN = 0x7F  # a key of 8 bits is written as this if it, or its value, is not finite
-# A wider value is finite unless all of these bits are set.
+# A key in one of these types has this code if it, or its value, is not finite.
+_NOT_FINITE: dict[Dtype, np.integer] = {"float8": np.uint8(0x7F), "int16": np.uint16(0x8000)}
+# Any other value is finite unless all of these bits are set.
 _EXPONENT_BITS: dict[Dtype, np.integer] = {
     "float32": np.uint32(0x7F800000),
     "float16": np.uint16(0x7C00),
@@ -29,8 +30,9 @@ _EXPONENT_BITS: dict[Dtype, np.integer] = {
 
 
 def is_finite(values: Bytes, dtype: Dtype) -> bool:
-    if (exponent := _EXPONENT_BITS.get(dtype)) is None:
-        return not (values == _FLOAT8_NAN).any()
+    if (code := _NOT_FINITE.get(dtype)) is not None:
+        return not (values.view(code.dtype) == code).any()
+    exponent = _EXPONENT_BITS[dtype]
     return bool((values.view(exponent.dtype) & exponent).max(initial=0) != exponent)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from relight.backends.interface import Backend, CacheLayout, LayerCache
-from relight.backends.ops import Cache, State
+from relight.backends.ops import Cache, Latent, State
 from relight.checkpoints.weights.adapters import adaptable_parts
 from relight.checkpoints.weights.packing import WeightLayout
 from relight.encoding import BITS, FLOATS, Dtype, Encoding
@@ -57,7 +57,7 @@ def measure(
     is_draft: bool = False,
 ) -> Sizes:
     """`own` is this rank's share of the model."""
-    dtype = _KV_DTYPES.get(settings.kv_cache_dtype) or _KV_DTYPES.get(settings.dtype) or backend.kv_dtype
+    dtype = _KV_DTYPES.get(settings.kv_cache_dtype) or _KV_DTYPES.get(settings.dtype) or _usual_kv(whole, backend)
     if dtype == "float8" and whole.config.head_dim < _FLOAT8_HEAD_DIM:
         raise StartupError(f"--kv-cache-dtype fp8 needs a head_dim of {_FLOAT8_HEAD_DIM} or more.")
     if is_draft:
@@ -68,6 +68,12 @@ def measure(
     adapter_bytes = 4 * edges * settings.max_lora_rank * settings.max_loras
     cache = lay_out_cache(groups, own.caches, dtype, backend)
     return Sizes(WeightLayout(own.weights, encodings, backend), groups, cache, adapter_bytes)
+
+
+def _usual_kv(whole: Network, backend: Backend) -> Dtype:
+    """Attention gains from int16 as products do, but there is no such kernel for a latent cache."""
+    has_latents = any(isinstance(holds, Latent) for holds in whole.caches.values())
+    return "int16" if "int16" in backend.roundings and not has_latents else backend.kv_dtype
 
 
 def lay_out_cache(groups: CacheGroups, own: Mapping[int, Cache], dtype: Dtype, backend: Backend) -> CacheLayout:

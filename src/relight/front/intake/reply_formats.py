@@ -141,7 +141,7 @@ def functions_of(chat: Chat) -> list[Mapping[str, Any]]:
 
 def _function(tool: Mapping[str, Any], where: str) -> Mapping[str, Any]:
     if (kind := tool.get("type") or "function") != "function":
-        raise InvalidRequestError(f"{where} has the type {kind!r:.60}, and relight supports only functions.", "tools")
+        raise InvalidRequestError(f"{where} has the type {kind!r:.60}, which relight does not support.", "tools")
     function = tool.get("function")
     name = function.get("name") if isinstance(function, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
