@@ -63,6 +63,14 @@ def test_each_rank_in_turn(tiny_model, number):
         wait_until(lambda: psutil.Process(server.process.pid).num_fds() <= descriptors, "descriptors to be closed")
 
 
+def test_the_front_keeps_none_of_the_ranks_own_descriptors(tiny_model):
+    with FaultyServer(tiny_model, "-tp", 2) as server:
+        server.rank(1).kill()
+        server.wait_for_log("has taken over")
+        held = [os.path.realpath(each) for each in Path(f"/proc/{server.process.pid}/fd").iterdir()]
+        assert not [each for each in held if "relight-mailboxes" in each]
+
+
 def test_over_gloo_the_others_errors_stay_out_of_the_log_and_only_loopback_is_bound(tiny_model):
     body = LONG | {"prompt": [10] * 5, "max_tokens": 70, "logprobs": 1, "stream": True}
     with FaultyServer(tiny_model, "-tp", 2, "--disable-custom-all-reduce") as server:

@@ -77,6 +77,7 @@ class RankKeeper:
         if ParallelRank.of(launch.settings).ranks > 1:
             self._joined_ranks_at = self._joined_ranks_at or time.time()
         refusals, is_heard = list[str](), False
+        has_peers = bool(files)  # the callbacks must not hold the files, which close with their last reference
 
         def heard(message: ToFront) -> None:
             nonlocal is_heard
@@ -91,8 +92,8 @@ class RankKeeper:
 
         def exited(status: int, output: str) -> None:
             # Whoever kills every engine by name kills the spare too, a moment later. That is no second failure.
-            if spare and not (is_heard or files or self._was_killed) and status == -signal.SIGKILL:
-                self.start(launch, files, on_message, on_death, wipe_cache=False)
+            if spare and not (is_heard or has_peers or self._was_killed) and status == -signal.SIGKILL:
+                self.start(launch, (), on_message, on_death, wipe_cache=False)
                 return
             self._remove_nccl_files()
             killed_something = machine.out_of_memory_kills() > self._kill_counts[0]
