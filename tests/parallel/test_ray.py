@@ -111,6 +111,7 @@ def test_without_a_cluster_it_starts_its_own_on_loopback_and_leaves_nothing(tiny
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log
+        assert "SIGTERM received" not in server.log
         wait_until(lambda: all(map(is_gone, family)), "Ray to end")
         assert not list(ray.folder.glob("ray/*"))
     assert set(Path("/dev/shm").iterdir()) <= before

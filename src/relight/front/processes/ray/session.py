@@ -49,6 +49,8 @@ class _Session:
 
     def _connect(self) -> None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        # Ray's native handler would print a stack for SIGTERM, as if an orderly stop were a crash.
+        ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
         quiet: dict[str, Any] = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR}
         self._local_files = None
         try:
