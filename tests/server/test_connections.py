@@ -323,3 +323,25 @@ def test_a_probe_passes_a_crowd_which_keeps_its_order():
     asyncio.run(main())
     assert served.index("/health") == PER_TURN
     assert [each for each in served if each != "/health"] == [*range(50), *range(51, 100)]
+
+
+def test_a_probe_passes_a_crowd_that_is_still_in_the_backlog():
+    served = []
+
+    async def app(scope, receive, send):
+        served.append(scope["path"])
+        await Response()(scope, receive, send)
+
+    async def main():
+        with contextlib.ExitStack() as stack:
+            listening = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=128))
+            for request in [b"GET /work HTTP/1.1\r\n\r\n"] * 100 + [GET]:
+                stack.enter_context(socket.create_connection(listening.getsockname())).sendall(request)
+            server = HttpServer(paced(app, exempt=["/health"]), Listener(listening, None), 5)
+            async with asyncio.timeout(60):
+                while len(served) < 101:
+                    await asyncio.sleep(0.01)
+            await server.close()
+
+    asyncio.run(main())
+    assert served.index("/health") <= PER_TURN

@@ -21,6 +21,8 @@ from relight.server.http.protocol import HEAD_SECONDS, LimitedProtocol
 
 _RESERVED_DESCRIPTORS = 32  # for an engine's sockets and segments, a crash report and late imports
 _WANTED_DESCRIPTORS = 65536
+# Far more than the turnstile lets through. A probe can pass a crowd there, but not in the listener's backlog.
+_ACCEPTS_PER_TURN = 256
 _POLL_SECONDS = 0.02
 _LEAVING_IDLE_SECONDS = 30  # a server that has been replaced still holds its models
 
@@ -87,11 +89,13 @@ class HttpServer:
         It is no task, because cancelling one could drop a connection that it has just accepted.
         """
         try:
-            if len(self._state.connections) + len(self._handshakes) < self._most_connections:
+            room = self._most_connections - len(self._state.connections) - len(self._handshakes)
+            for _ in range(min(room, _ACCEPTS_PER_TURN)):
                 self._handshakes.add(task := asyncio.create_task(self._connect(self._listener.socket.accept()[0])))
                 task.add_done_callback(self._handshakes.discard)
+            if room > 0:
                 return
-        except BlockingIOError:  # the server that shares the socket was quicker
+        except BlockingIOError:  # none is left, or the server that shares the socket was quicker
             return
         except OSError:  # the client has already left, or the whole system is short of descriptors
             pass
