@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 #if defined(__x86_64__)
@@ -33,6 +34,25 @@ std::vector<float> sample_product(const Kernels& kernels, Dtype dtype, int bits,
   step.tokens = kRows;
   kernels.products.multiply(pool, step, {values.data(), kInputs, false},
                             {&band, 1, {}, Activation::kNone, false, false}, {out.data(), kOutputs, false});
+  return out;
+}
+
+// One head of one sequence, whose tokens fill two tiles of the cache but for one place.
+std::vector<float> sample_attention(const Kernels& kernels) {
+  constexpr int kBlock = 2 * kLanes, kTokens = kBlock - 1, kDim = 2 * kLanes;
+  std::vector<float> values(kTokens * kDim), out(values.size());
+  std::minstd_rand random;
+  for (float& value : values) value = float(int(random() % 2001) - 1000) / 1000;
+  std::vector<std::int32_t> positions(kTokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  const std::int32_t starts[] = {0, kTokens};
+  const Step step{kTokens, 1, 0, nullptr, positions.data(), positions.data(), nullptr, starts, starts, starts, nullptr};
+  std::vector<std::int16_t> block(kBlock * (2 + 2 * kDim));
+  const KvLayer cache{block.data(), Dtype::kInt16, block.size(), kBlock, 1, kDim, 0};
+  const Heads heads{{values.data(), kDim, false}, 0, 1, kDim, kDim, {}, {}};
+  ThreadPool pool(1);
+  kernels.write_kv(pool, step, heads, heads, cache);
+  kernels.products.int16_attention(pool, step, heads.rows, cache, 0.2f, {0}, nullptr, {out.data(), kDim, false});
   return out;
 }
 
@@ -97,7 +117,7 @@ void add_extension(std::vector<InstructionSet>& sets, const std::string& name, K
   extended.products = products;
   const auto agree = [&](auto... how) { return sample_product(base, how...) == sample_product(extended, how...); };
   if (agree(Dtype::kInt12, 12, 256, Arithmetic::kInt16) && agree(Dtype::kInt8, 8, 32, Arithmetic::kIntegers) &&
-      agree(Dtype::kInt4, 4, 16, Arithmetic::kIntegers)) {
+      agree(Dtype::kInt4, 4, 16, Arithmetic::kIntegers) && sample_attention(base) == sample_attention(extended)) {
     sets.push_back({name, extended});
   } else {
     std::fprintf(stderr, "The %s kernels give wrong results on this processor, so they are not used.\n", name.c_str());

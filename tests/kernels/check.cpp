@@ -178,7 +178,13 @@ void check_a_wrong_extension_is_left_out() {
     out.row(step.tokens - 1)[out.width - 1] *= 1.000001f;
   };
   add_extension(sets, "right", portable::kKernels, portable::kProducts);
-  add_extension(sets, "deliberately broken", portable::kKernels, {wrong, nullptr, nullptr});
+  const Attention wrong_attention = [](ThreadPool& pool, const Step& step, Rows queries, const KvLayer& cache,
+                                       float scale, Window window, const float* sinks, Rows out) {
+    portable::kProducts.int16_attention(pool, step, queries, cache, scale * 1.001f, window, sinks, out);
+  };
+  const auto [multiply, attention, compute] = portable::kProducts;
+  add_extension(sets, "deliberately broken", portable::kKernels, {wrong, attention, compute});
+  add_extension(sets, "deliberately broken", portable::kKernels, {multiply, wrong_attention, compute});
   expect(sets.size() == 1 && sets[0].name == "right", "only the right extension is used");
 }
 

@@ -135,7 +135,7 @@ def test_a_block_is_reused_only_if_it_is_sound_on_every_rank(tiny_model):
             pool.write(b"\x55" * 100)
         prefixes_before.update(blocks[index][32:64] for index in published)
 
-    with FaultyServer(tiny_model, *GRID) as server:
+    with FaultyServer(tiny_model, *GRID, "--kv-cache-dtype=float16") as server:
         with kv_pool_of(server.rank(0)).open("rb") as pool:
             prefixes = {pool.read(stride)[32:64] for _ in range(4)}  # the canary's
         expected, _ = ask(20)
@@ -161,7 +161,7 @@ def test_the_blocks_of_a_request_that_failed_are_withdrawn_on_every_rank(tiny_mo
         stride = 64 + 2 * 16 * (18 + 32) * 2  # a header, and one KV head of two layers
         return [sum(any(pool[block * stride :][:8]) for block in range(20)) for pool in pools]
 
-    with FaultyServer(tiny_model, "-tp", 2) as server:
+    with FaultyServer(tiny_model, "-tp", 2, "--kv-cache-dtype=float16") as server:
         before = published()
         server.faults.set("exception", "sample", position=110)
         assert server.call(COMPLETIONS, LONG | {"prompt": [20] * 100})[0] == 500
