@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -87,7 +88,19 @@ class FaultyServer(Server):
 
     def start(self, path, body):
         """Returns a future for the transcript."""
-        return self._pool.submit(transcript, self.send(path, body))
+        return self._pool.submit(self._transcript_through_incidents, self.send(path, body))
+
+    def _transcript_through_incidents(self, connection):
+        """A reply may outlast several engines, and each takes its time to start. So an incident renews the patience."""
+        incidents = 0
+        while True:
+            try:
+                connection.sock.recv(1, socket.MSG_PEEK)
+                break
+            except TimeoutError:
+                assert self.incidents > incidents, f"gave up waiting for a reply:\n{self.log}"
+                incidents = self.incidents
+        return transcript(connection)
 
     def start_features(self):
         """Starts every feature, streamed and not. Returns a function that waits for their transcripts."""
